@@ -1,0 +1,1 @@
+"""Files, named sets, tokenizers and packed rows."""
