@@ -57,7 +57,7 @@ class PretrainedTokenizer(Tokenizer):
         import tokenizers
 
         library = tokenizers.Tokenizer.from_buffer(content)
-        roles = {}
+        roles: dict[str, Any] = {}
         for (role, names), ours in zip(_USUAL_NAMES.items(), CONTROL_NAMES, strict=True):
             name = next((name for name in names if library.token_to_id(name) is not None), ours)
             if role != "mask_id" and library.token_to_id(name) is None:
@@ -73,7 +73,7 @@ class PretrainedTokenizer(Tokenizer):
         return {name: getattr(self, name) for name in (*_USUAL_NAMES, "chat_template", "stop_ids")}
 
     def control_name(self, token: int) -> str:
-        return self._library.id_to_token(token)
+        return self._library.id_to_token(token) or f"<{token}>"
 
     def token_id(self, piece: str) -> int | None:
         return self._library.token_to_id(piece)
