@@ -1,7 +1,8 @@
 """From the user's data to the rows that a model trains on, with an account of what was read."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,8 +48,23 @@ class Corpus:
 
 
 @dataclass(frozen=True)
+class _Tokenised:
+    """One split as tokens."""
+
+    texts: Texts
+    blanks: int
+    sides: list[Ragged]
+    key: object
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of each example's longest side."""
+        return np.maximum.reduce([side.lengths for side in self.sides])
+
+
+@dataclass(frozen=True)
 class _Part:
-    """One split, ready."""
+    """One split as rows, with its lines of the summary."""
 
     rows: Rows
     fingerprint: str
@@ -80,39 +96,26 @@ def prepare(
     limit = longest or limits.ROW_LENGTH
     splits = read_splits(data, fields + labels, documents)
     fitted = fit_tokenizer(tokenizer, splits.train, fields, data.prefix)
-    train_sides, valid_sides = (
-        [
-            tokenise(
-                fitted,
-                texts,
-                field,
-                start=start or documents,
-                prefix=prefix_for(field, data.prefix),
-            )
+
+    def tokenised(texts: Texts, blank: Texts) -> _Tokenised:
+        opened = start or documents
+        sides = [
+            tokenise(fitted, texts, field, start=opened, prefix=prefix_for(field, data.prefix))
             for field in fields
         ]
-        for texts in (splits.train, splits.valid)
-    )
-    train_key, valid_key = (
-        [texts.key, fields, fitted.fingerprint(), start, data.prefix]
-        for texts in (splits.train, splits.valid)
-    )
+        key = [texts.key, fields, fitted.fingerprint(), opened, data.prefix]
+        return _Tokenised(texts, len(blank), sides, key)
 
+    train_tokens, valid_tokens = map(tokenised, (splits.train, splits.valid), splits.blank)
     if documents:
         row_length = data.row_length or min(DOCUMENT_ROW_LENGTH, limit)
-        train = _windowed(train_sides[0], row_length, train_key)
-        valid = _windowed(valid_sides[0], row_length, valid_key)
+        train = _windowed(train_tokens, row_length)
+        valid = _windowed(valid_tokens, row_length)
     else:
-        row_length = data.row_length or min(suitable_row_length(_longest_side(train_sides)), limit)
-        remedy = "Raise data.row_length, or set data.truncate=true."
-        if row_length == longest:
-            remedy = "That is the model's limit. Split the lines, or set data.truncate=true."
-        _refuse_most_left_out(splits.train, splits.blank[0], train_sides, row_length, data, remedy)
-        valid_length = _valid_length(_longest_side(valid_sides), row_length, limit, data.truncate)
-        remedy = "That is the model's limit. Give shorter data.valid, or set data.truncate=true."
-        _refuse_most_left_out(splits.valid, splits.blank[1], valid_sides, limit, data, remedy)
-        train = _packed(splits.train, train_sides, row_length, data.truncate, train_key)
-        valid = _packed(splits.valid, valid_sides, valid_length, data.truncate, valid_key)
+        row_length = data.row_length or min(suitable_row_length(train_tokens.lengths), limit)
+        remedy = "Split the lines" if row_length == limit else "Raise data.row_length"
+        train = _packed(train_tokens, row_length, row_length, data.truncate, remedy)
+        valid = _packed(valid_tokens, row_length, limit, data.truncate, "Split the lines")
 
     lines = [
         *_describe("Training", splits.train.name, train, splits.blank[0]),
@@ -139,38 +142,29 @@ def suitable_row_length(lengths: np.ndarray) -> int:
     return next((length for length in ROW_LENGTHS if length >= needed), ROW_LENGTHS[-1])
 
 
-def _longest_side(sides: Sequence[Ragged]) -> np.ndarray:
-    return np.maximum.reduce([side.lengths for side in sides])
-
-
-def _valid_length(lengths: np.ndarray, row_length: int, limit: int, truncate: bool) -> int:
-    needed = int((lengths if truncate else lengths[lengths <= limit]).max(initial=1))
-    return min(-(-needed // row_length) * row_length, limit)
-
-
-def _refuse_most_left_out(
-    texts: Texts, blank: Texts, sides: Sequence[Ragged], length: int, data: DataConfig, remedy: str
-) -> None:
-    too_long = _longest_side(sides) > length
-    count, read = int(too_long.sum()), len(texts) + len(blank)
-    if count and not data.truncate and 2 * (count + len(blank)) > read:
+def _packed(split: _Tokenised, row_length: int, limit: int, truncate: bool, remedy: str) -> _Part:
+    """Packs what is within `limit` into rows of the least multiple of `row_length` that will do."""
+    lengths = split.lengths
+    too_long = lengths > limit
+    count, read = int(too_long.sum()), len(lengths) + split.blanks
+    excess = f"over {limit:,} tokens, such as {split.texts.where(int(too_long.argmax()))}"
+    if not truncate and 2 * (count + split.blanks) > read:
         raise UserError(
-            f"Most of {texts.name} would be left out: {count:,} of {read:,} examples have over"
-            f" {length:,} tokens, such as {texts.where(int(too_long.argmax()))}. {remedy}"
+            f"Most of {split.texts.name} would be left out: {count:,} of {read:,} examples have"
+            f" {excess}. {remedy}, or set data.truncate=true."
         )
-
-
-def _packed(
-    texts: Texts, sides: Sequence[Ragged], length: int, truncate: bool, key: object
-) -> _Part:
-    too_long = _longest_side(sides) > length
-    keep = None if truncate else np.flatnonzero(~too_long)
+    keep = np.flatnonzero(~too_long | truncate)
+    length = min(math.ceil(lengths[keep].max() / row_length) * row_length, limit)
     rows, fingerprint = _cached_rows(
-        [key, truncate], sides, length, lambda: pack(sides, length, keep, truncate)
+        split, length, [limit, truncate], lambda: pack(split.sides, length, keep, truncate)
     )
+
     fill = " and ".join(f"{tokens / (len(rows) * length):.1%}" for tokens in rows.tokens)
-    lines = [f"{rows.examples:,} examples in {len(rows):,} rows of {length:,} tokens, {fill} full"]
-    for field, side in zip(texts.fields, sides, strict=False):
+    lines = [
+        f"{_counted(rows.examples, 'example')} in {_counted(len(rows), 'row')}"
+        f" of {length:,} tokens, {fill} full"
+    ]
+    for field, side in zip(split.texts.fields, split.sides, strict=False):
         median, most, nearly_all, longest = np.quantile(
             side.lengths, [0.5, 0.9, 0.99, 1], method="higher"
         )
@@ -178,25 +172,25 @@ def _packed(
             f"tokens in a {field}: median {median:,}, 90% up to {most:,},"
             f" 99% up to {nearly_all:,}, longest {longest:,}"
         )
-    if too_long.any():
-        fate = f"cut to {length:,} tokens" if truncate else f"left out for over {length:,} tokens"
-        lines.append(f"{too_long.sum():,} {fate}, such as {texts.where(int(too_long.argmax()))}")
+    if count:
+        lines.append(f"{count:,} {'truncated' if truncate else 'left out'} for {excess}")
     return _Part(rows, fingerprint, lines)
 
 
-def _windowed(side: Ragged, row_length: int, key: object) -> _Part:
+def _windowed(split: _Tokenised, row_length: int) -> _Part:
+    [side] = split.sides
     rows, fingerprint = _cached_rows(
-        [key, "windows"], [side], row_length + 1, lambda: windows(side, row_length)
+        split, row_length + 1, "windows", lambda: windows(side, row_length)
     )
     line = (
-        f"{len(side):,} document{'s' * (len(side) != 1)} with {len(side.tokens):,} tokens,"
-        f" in {len(rows):,} rows of {row_length:,}"
+        f"{_counted(len(side), 'document')} with {len(side.tokens):,} tokens,"
+        f" in {_counted(len(rows), 'row')} of {row_length:,}"
     )
     return _Part(rows, fingerprint, [line])
 
 
 def _cached_rows(
-    key: object, sides: Sequence[Ragged], length: int, make: Callable[[], Rows]
+    split: _Tokenised, length: int, settings: object, make: Callable[[], Rows]
 ) -> tuple[Rows, str]:
     """The rows that `make` gives, mapped from the cache, and their fingerprint."""
     arrays = ("spans", "owners", "offsets")
@@ -207,10 +201,10 @@ def _cached_rows(
             append_array(folder / name, getattr(rows, name), np.int64)
         (folder / "fingerprint").write_text(rows.fingerprint())
 
-    folder = cached("rows", [key, length], build)
+    folder = cached("rows", [split.key, length, settings], build)
     spans, owners, offsets = (map_array(folder / name, np.int64) for name in arrays)
-    streams = tuple(side.tokens for side in sides)
-    rows = Rows(streams, spans.reshape(len(sides), -1, 2), owners, offsets, length)
+    streams = tuple(side.tokens for side in split.sides)
+    rows = Rows(streams, spans.reshape(len(streams), -1, 2), owners, offsets, length)
     return rows, (folder / "fingerprint").read_text()
 
 
@@ -220,3 +214,7 @@ def _describe(title: str, name: str, part: _Part, blank: Texts) -> list[str]:
         reason = f"a blank {' or '.join(blank.fields)}"
         lines.append(f"{len(blank):,} left out for {reason}, such as {blank.where(0)}")
     return [f"{title} data ({name}):", *(f"  {line}" for line in lines)]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

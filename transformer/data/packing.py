@@ -111,7 +111,7 @@ class Rows:
         for first in range(0, len(self), step):
             for side in self.take(np.arange(first, min(first + step, len(self)))):
                 digest.update(side.tokens.data)
-                digest.update(np.packbits(np.diff(side.segment_ids, prepend=0) != 0).data)
+                digest.update(side.segment_ids.data)
         return digest.hexdigest()
 
     def _segments(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

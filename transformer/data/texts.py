@@ -123,8 +123,7 @@ def read_texts(
     source = open_split(data, split, fields, documents=documents)
     if source is None:
         return None
-    columns = [data.source, data.target, data.text, data.text_pair, data.label]
-    key = [split, source.name, source.fingerprint(), data.encoding, columns, fields, documents]
+    key = [split, source.name, source.fingerprint(), fields, documents]
     folder = cached(
         "text", key, lambda folder: _store(source, len(fields), folder, f"Reading {source.name}")
     )

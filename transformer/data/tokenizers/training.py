@@ -16,7 +16,7 @@ from transformer.data.tokenizers.subwords import SPACE_MARK, SentencePieceTokeni
 from transformer.errors import UserError
 from transformer.report import log
 
-SAMPLE_CHARACTERS = 32_000_000
+SAMPLE_CHARACTERS, SAMPLE_LINES = 32_000_000, 1_000_000
 """Subwords are learnt from at most this much text."""
 
 _SIZE_BELOW_CHARACTERS = {1e5: 1024, 5e5: 2048, 2e6: 4096, 3e7: 8000, 1.5e8: 16000}
@@ -45,15 +45,23 @@ def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> Tokenizer:
         return characters.CharacterTokenizer.from_alphabet(alphabet)
 
     lines, total = _sample(_short_lines(texts))
-    suited = (size for below, size in _SIZE_BELOW_CHARACTERS.items() if total < below)
-    size = config.vocab_size or next(suited, _LARGEST_SIZE)
-    tokenizer = _train_subwords(lines, config.kind, size)
+    counts = _count_characters(lines)
+    size = config.vocab_size or suitable_vocab_size(total, len(counts))
+    tokenizer = _train_subwords(lines, counts, config.kind, size)
     if tokenizer.vocab_size < size:
         log.info(
             f"The vocabulary shrinks from {size:,} to {tokenizer.vocab_size:,} tokens,"
             " which is all that this text supports."
         )
     return tokenizer
+
+
+def suitable_vocab_size(text_length: int, alphabet: int) -> int:
+    """A size for a text of so many characters, of which `alphabet` are distinct."""
+    for below, size in _SIZE_BELOW_CHARACTERS.items():
+        if text_length < below and size >= 3 * alphabet:
+            return size
+    return _LARGEST_SIZE
 
 
 def _count_characters(texts: Iterable[str]) -> Counter[str]:
@@ -81,15 +89,16 @@ def _sample(lines: Iterable[str]) -> tuple[list[str], int]:
         if draw() < share:
             sample.append(line)
             size += len(line)
-            if size > SAMPLE_CHARACTERS:
+            if size > SAMPLE_CHARACTERS or len(sample) > SAMPLE_LINES:
                 sample = [line for line in sample if draw() < 0.75]
                 share, size = share * 0.75, sum(map(len, sample))
     return sample, total
 
 
-def _train_subwords(lines: list[str], kind: str, size: int) -> SentencePieceTokenizer:
+def _train_subwords(
+    lines: list[str], counts: Counter[str], kind: str, size: int
+) -> SentencePieceTokenizer:
     # An alphabet as large as Chinese must leave room for longer pieces. The rest become bytes.
-    counts = _count_characters(lines)
     common = {letter for letter, _ in counts.most_common((size - _RESERVED) * 3 // 4)}
     if as_bytes := counts.keys() - (common - _UNLEARNABLE):
         spaces = dict.fromkeys(map(ord, as_bytes), " ")
