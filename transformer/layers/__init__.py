@@ -1,0 +1,1 @@
+"""Layers with parameters. Each is a `spec(config, ...)` and an `apply(params, config, x, ...)`."""

@@ -1,0 +1,45 @@
+"""Losses of a model on a batch.
+
+A batch is a dict of the arguments of the family's `apply`, with `labels`, and with `weights` if
+the segment ids do not say which labels count.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from transformer import models
+from transformer.config import ModelConfig
+from transformer.layers import embedding
+from transformer.ops.losses import chunked_cross_entropy, cross_entropy
+from transformer.params import Params
+
+Batch = dict[str, Any]
+
+
+def loss(
+    params: Params,
+    config: ModelConfig,
+    batch: Batch,
+    key: jax.Array | None = None,
+    smoothing: float = 0.0,
+) -> tuple[jax.Array, jax.Array]:
+    """The summed cross-entropy of a batch's labels, one for each token or row, and their weight."""
+    inputs = {name: x for name, x in batch.items() if name not in ("labels", "weights")}
+    output = models.apply(params, config, **inputs, key=key)
+    labels, weights = batch["labels"], batch.get("weights")
+    if labels.ndim == 1:
+        assert output.logits is not None
+        return cross_entropy(output.logits, labels, weights, smoothing)
+    if weights is None:
+        segments = batch.get("target_segments", batch.get("segment_ids"))
+        weights = jnp.ones(labels.shape) if segments is None else segments != 0
+    return chunked_cross_entropy(
+        lambda params, hidden: embedding.logits(params, config, hidden),
+        embedding.output_params(params),
+        output.hidden,
+        labels,
+        weights,
+        smoothing,
+    )

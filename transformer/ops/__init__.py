@@ -1,0 +1,1 @@
+"""Functions with no parameters: attention, masks, positions, the cache and losses."""

@@ -1,0 +1,92 @@
+"""The key-value cache for decoding."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer.ops.lookup import check_range
+from transformer.ops.masks import Mask
+
+
+class KeyValues(NamedTuple):
+    """One layer's keys and values, with heads first: the order in which attention reads them."""
+
+    keys: Float[Array, "batch groups slots size"]
+    values: Float[Array, "batch groups slots size"]
+
+    @classmethod
+    def of(cls, keys: Array, values: Array) -> "KeyValues":
+        """From `[batch, length, groups, size]` arrays."""
+        return cls(keys.swapaxes(-3, -2), values.swapaxes(-3, -2))
+
+    def read(self) -> tuple[Array, Array]:
+        """Back to `[batch, slots, groups, size]`."""
+        return self.keys.swapaxes(-3, -2), self.values.swapaxes(-3, -2)
+
+    def write(self, new: "KeyValues", slots: Int[Array, "batch length"]) -> "KeyValues":
+        """Stores `new` in each row's own slots. Slots past the end are skipped."""
+        batch, groups = self.keys.shape[:2]
+        # Indexing all three leading axes lets the compiler update in place, with no transpose.
+        at = jnp.arange(batch)[:, None, None], jnp.arange(groups)[None, :, None], slots[:, None]
+        return KeyValues(
+            *(old.at[at].set(x, mode="drop") for old, x in zip(self, new, strict=True))
+        )
+
+
+class Cache(struct.PyTreeNode):
+    """Keys and values of the tokens so far. Each row fills its slots at its own pace.
+
+    The beams of one sentence share a row. `lineage` says which slots hold each beam's own past,
+    so that reordering beams moves a few booleans and no keys.
+    """
+
+    layers: tuple[KeyValues, ...]
+    positions: Int[Array, "batch slots"]
+    filled: Int[Array, " batch"]
+    lineage: Bool[Array, "batch beams slots"] | None = None
+
+    @classmethod
+    def empty(
+        cls, layers: int, shape: tuple[int, int, int, int], dtype: Any, beams: int | None = None
+    ) -> "Cache":
+        """`shape` is `(batch, groups, length, size)`. Each of `beams` gets `length` slots."""
+        batch, groups, length, size = shape
+        slots = length * (beams or 1)
+        return cls(
+            layers=tuple(
+                KeyValues(*(jnp.zeros((batch, groups, slots, size), dtype) for _ in "kv"))
+                for _ in range(layers)
+            ),
+            positions=jnp.zeros((batch, slots), jnp.int32),
+            filled=jnp.zeros(batch, jnp.int32),
+            lineage=None if beams is None else jnp.zeros((batch, beams, slots), bool),
+        )
+
+    def claim(self, real: Bool[Array, "batch length"]) -> tuple["Cache", Array, Mask]:
+        """Makes room for new tokens, and returns their slots and what each may see.
+
+        With beams, the tokens are one for each beam. Without, they follow one another, and those
+        that are not `real` are padding and take no room.
+        """
+        batch, capacity = self.positions.shape
+        wanted = jnp.where(real, self.filled[:, None] + jnp.cumsum(real, axis=1) - 1, 0)
+        check_range(wanted, capacity, "Cache slot")
+        slots = jnp.where(real, wanted, capacity)
+        index = jnp.arange(capacity)[None, None, :]
+        if self.lineage is None:
+            positions, lineage = wanted, None
+            allowed = index <= wanted[:, :, None]
+        else:
+            positions = wanted // self.lineage.shape[1]
+            allowed = lineage = self.lineage | (index == slots[:, :, None])
+        stored = self.positions.at[jnp.arange(batch)[:, None], slots].set(positions, mode="drop")
+        cache = self.replace(positions=stored, filled=self.filled + real.sum(1), lineage=lineage)
+        return cache, slots, Mask(allowed=allowed, query_positions=positions, key_positions=stored)
+
+    def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
+        """Gives each beam the past of its parent."""
+        if self.lineage is None:
+            raise ValueError("Only a cache that was made with beams can be reordered.")
+        return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))

@@ -1,0 +1,76 @@
+"""Matrix products in float32 or bfloat16, with float32 sums either way."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from transformer import sharding
+from transformer.config.model import Precision
+
+
+def resolve(precision: Precision, training: bool) -> Precision:
+    """What `auto` means on this hardware. On a CPU, only training trades precision for speed."""
+    if precision != "auto":
+        return precision
+    return (
+        "bfloat16" if has_bfloat16() and (training or sharding.platform() != "cpu") else "float32"
+    )
+
+
+def has_bfloat16() -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
+    if sharding.platform() == "cpu":
+        processor = Path("/proc/cpuinfo")
+        return processor.exists() and "avx512_bf16" in processor.read_text()
+    # NVIDIA's GPUs have it from Ampere on, whose compute capability is 8.0.
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return not capability.replace(".", "").isdigit() or float(capability) >= 8
+
+
+def activation_type(precision: str) -> Any:
+    """The type of values between products. CPUs have bfloat16 products, but little else."""
+    narrow = precision == "bfloat16" and sharding.platform() != "cpu"
+    return jnp.bfloat16 if narrow else jnp.float32
+
+
+def einsum(equation: str, left: jax.Array, right: jax.Array, result: Any = None) -> jax.Array:
+    """An einsum in which float32 means float32: accelerators would otherwise round the inputs."""
+    exact = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    return jnp.einsum(equation, left, right, precision=exact, preferred_element_type=result)
+
+
+def matmul(x: jax.Array, weight: jax.Array, precision: str, transposed: bool = False) -> jax.Array:
+    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`."""
+    rows = x.reshape(-1, x.shape[-1]).astype(activation_type(precision))
+    axes = "oi" if transposed else "io"
+    if precision == "bfloat16":
+        product = _narrow_product(axes, weight.dtype, rows, weight)
+    else:
+        product = einsum(f"ni,{axes}->no", rows, weight.astype(jnp.float32))
+    return product.reshape(*x.shape[:-1], product.shape[-1])
+
+
+# Automatic differentiation would multiply a float32 cotangent at float32 speed, and would round
+# the weight's gradient to bfloat16.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _narrow_product(axes: str, weight_type: Any, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _narrow_forward(axes, weight_type, x, weight)[0]
+
+
+def _narrow_forward(axes: str, _: Any, x: jax.Array, weight: jax.Array) -> tuple[jax.Array, Any]:
+    narrow = x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
+    return einsum(f"ni,{axes}->no", *narrow, x.dtype), narrow
+
+
+def _narrow_backward(axes: str, weight_type: Any, saved: Any, cotangent: jax.Array) -> Any:
+    x, weight = saved
+    narrow = cotangent.astype(jnp.bfloat16)
+    by_input = einsum(f"no,{axes}->ni", narrow, weight, cotangent.dtype)
+    left, right = (narrow, x) if axes == "oi" else (x, narrow)
+    return by_input, einsum("na,nb->ab", left, right, weight_type)
+
+
+_narrow_product.defvjp(_narrow_forward, _narrow_backward)

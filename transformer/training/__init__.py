@@ -1,0 +1,1 @@
+"""The training step, and the loop, checkpoints and logs around it."""
