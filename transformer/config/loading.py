@@ -113,7 +113,7 @@ def _read_file(path: Path, seen: tuple[Path, ...]) -> Settings:
 
 
 def _read_override(override: str) -> dict[str, Any]:
-    """The value stays as typed, unless its key can take the null, list or mapping that it spells."""
+    """The value stays as typed, unless it spells a null, list or mapping that its key takes."""
     dotted, equals, text = override.partition("=")
     if not equals:
         raise UserError(

@@ -101,7 +101,7 @@ def build(settings: Mapping[str, Any], kind: type[Config] = RunConfig) -> Config
 
 def to_settings(config: Any) -> dict[str, Any]:
     """A config as JSON-safe dicts. A user's object becomes its name, which is never imported."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, key in keys_of(type(config)).items():  # type: ignore[arg-type]
         value = getattr(config, name)
         if key.section and value is not None:

@@ -10,6 +10,10 @@ Wanted = dict[str, str]
 """For each field, the name of its column."""
 
 
+class MissingColumn(UserError):
+    """A table has no column of the wanted name."""
+
+
 def wanted_columns(fields: Sequence[str], data: DataConfig) -> Wanted:
     """A field's column has the field's own name, unless the config gives another."""
     return {field: getattr(data, field, None) or field for field in fields}
@@ -32,7 +36,7 @@ def locate(wanted: Wanted, columns: Sequence[str], place: str, advice: str = "")
     found = {field: matches(name, columns) for field, name in wanted.items()}
     if missing := [field for field in wanted if not found[field]]:
         keys = " and ".join(f"data.{field}" for field in missing if field != "messages")
-        raise UserError(
+        raise MissingColumn(
             f"{place} has no column {' or '.join(repr(wanted[field]) for field in missing)}. "
             f"Its columns are {listing(columns)}. "
             + (f"Set {keys} to choose among them." if keys else "Rename one of them.")

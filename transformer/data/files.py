@@ -1,5 +1,6 @@
 """The user's files as a source of examples. A file's name says what format it has."""
 
+import dataclasses
 import difflib
 import functools
 import glob
@@ -9,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from transformer.config import DataConfig
-from transformer.data.columns import wanted_columns
+from transformer.data.columns import MissingColumn, wanted_columns
 from transformer.data.examples import Example, Stream, numbered, pieces, with_labels
 from transformer.data.lines import read_blocks, read_lines
 from transformer.data.records import read_json_lines, read_parquet
-from transformer.data.tables import CSV_SEPARATORS, find_layout, read_table
+from transformer.data.tables import find_layout, read_table
 from transformer.errors import UserError
 
 FORMATS = {
@@ -65,7 +66,7 @@ def open_files(
     if is_aligned:
         readers = [_aligned(sides, data.encoding) for sides in _pair_up(given, groups)]
     else:
-        readers = [_reader(path, fields, data, documents) for path in paths]
+        readers = [_reader_for_run(path, fields, data, documents) for path in paths]
 
     def read() -> Iterator[Example]:
         return with_labels(itertools.chain.from_iterable(each() for each in readers), fields)
@@ -104,6 +105,18 @@ def file_format(path: str) -> str:
     return FORMATS.get(ending, "text")
 
 
+def _reader_for_run(
+    path: str, fields: tuple[str, ...], data: DataConfig, documents: bool
+) -> Reader:
+    """Beside a named set, `data.source` and `data.target` are languages, which a table may lack."""
+    try:
+        return _reader(path, fields, data, documents)
+    except MissingColumn:
+        if data.dataset is None or any(len(code or "") > 2 for code in (data.source, data.target)):
+            raise
+    return _reader(path, fields, dataclasses.replace(data, source=None, target=None), documents)
+
+
 def _reader(path: str, fields: tuple[str, ...], data: DataConfig, documents: bool) -> Reader:
     kind, wanted, encoding = file_format(path), wanted_columns(fields, data), data.encoding
     if kind in ("jsonl", "parquet"):
@@ -123,7 +136,7 @@ def _reader(path: str, fields: tuple[str, ...], data: DataConfig, documents: boo
             f"{path} is plain text, and each example needs {' and '.join(fields)}. Give one file "
             f"for each, as [{','.join(fields)}], or a table: .tsv, .csv, .jsonl or .parquet."
         )
-    layout = find_layout(path, CSV_SEPARATORS if kind == "csv" else "\t", wanted, encoding)
+    layout = find_layout(path, kind != "csv", wanted, encoding)
     return functools.partial(read_table, path, layout, encoding, not documents)
 
 

@@ -97,7 +97,8 @@ def _has_more(stream: Any) -> bool:
 def _decode(stream: Any, name: str, encoding: str) -> Iterator[str]:
     """For each read of the stream, the lines that it completes, which may be none."""
     decoder = _decoder(encoding)
-    line, unfinished, unfinished_bytes = 1, [], 0
+    unfinished: list[str] = []
+    line, unfinished_bytes = 1, 0
     while True:
         data = stream.read1(BLOCK_BYTES)
         state = decoder.getstate()
@@ -127,7 +128,7 @@ def _decode(stream: Any, name: str, encoding: str) -> Iterator[str]:
             yield ""
     last = "".join([*unfinished, text])
     if line == 1 and last.count("\r") > 1:
-        raise UserError(f"{name} ends its lines with CR alone. Save it with LF or CRLF line ends.")
+        last = last.replace("\r", "\n")  # Excel for Mac writes files that have no LF at all.
     yield _tidy(last.rstrip("\r"))
 
 

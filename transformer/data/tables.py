@@ -13,9 +13,10 @@ from transformer.data.lines import clean, read_blocks, split_lines
 from transformer.errors import UserError
 from transformer.report import log
 
-CSV_SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t|"
 SAMPLE_LINES = 100
 """The header is looked for in this many lines."""
+SAMPLE_LINE_CHARACTERS = 2**18
 
 _USUAL_NAMES = {"source", "target", "text", "text pair", "label", "id"}
 _WORD = re.compile(r"[^\W\d][\w-]*(\.\w+)*")
@@ -36,9 +37,11 @@ class Layout(NamedTuple):
     header: Row | None
 
 
-def find_layout(path: str, separators: str, wanted: Wanted, encoding: str) -> Layout:
+def find_layout(path: str, is_tsv: bool, wanted: Wanted, encoding: str) -> Layout:
     """Finds the header and the separator. With no header, the first columns are used."""
-    sample = list(itertools.islice(_lines(path, encoding), SAMPLE_LINES))
+    first = itertools.islice(_lines(path, encoding), SAMPLE_LINES)
+    sample = [line[:SAMPLE_LINE_CHARACTERS] for line in first]
+    separators = sorted(SEPARATORS, key=lambda mark: is_tsv and mark != "\t")
     readings = {mark: list(_rows(sample, mark, path, strict=False)) for mark in separators}
     for mark, rows in readings.items():
         for index, (line, cells) in enumerate(rows):
@@ -49,7 +52,7 @@ def find_layout(path: str, separators: str, wanted: Wanted, encoding: str) -> La
                 return Layout(mark, locate(wanted, names, path), _width(cells), (line, cells))
     if not readings[separators[0]]:
         raise UserError(f"{path} is empty.")
-    mark = _choose_separator(readings, path)
+    mark = "\t" if is_tsv else _choose_separator(readings, path)
     return _without_header(mark, readings[mark], wanted, path)
 
 
@@ -62,6 +65,8 @@ def read_table(path: str, layout: Layout, encoding: str, strip: bool = True) -> 
         if cells == names:  # Files that were joined repeat their header.
             continue
         if len(cells) < width:
+            if separator == "\t" and cells[-1].startswith('"') != cells[-1].endswith('"'):
+                _refuse_broken_cell(cells[-1], path, line)
             cells += [""] * (width - len(cells))
         elif len(cells) > width and _width(cells) > width:
             remedy = "Remove the stray tab." if separator == "\t" else "Quote text that holds one."
@@ -107,6 +112,14 @@ def _rows(
         ) from None
 
 
+def _refuse_broken_cell(cell: str, path: str, line: int) -> None:
+    if cell.count('"') % 2:
+        raise UserError(
+            f"{path}, line {line:,}, looks like part of a quoted cell that holds a line break. "
+            "In TSV each line is one row. Save the table as CSV, or remove the line break."
+        )
+
+
 def _unquote(cell: str, all_quoted: bool) -> str:
     """In TSV a quote is text, unless the cell is plainly a spreadsheet's quoted form."""
     if (all_quoted or '""' in cell[1:-1]) and _QUOTED.fullmatch(cell):
@@ -144,8 +157,10 @@ def _choose_separator(readings: dict[str, list[Row]], path: str) -> str:
 def _without_header(separator: str, rows: list[Row], wanted: Wanted, path: str) -> Layout:
     widths = [len(cells) for _, cells in rows]
     usual = max(widths, key=widths.count)
-    first, *others = [cells for _, cells in rows if len(cells) >= usual]
-    width = max(usual, _width(rows[0][1])) if separator == "\t" else usual
+    # A title may be padded with empty cells.
+    start = next((n for n, (_, cells) in enumerate(rows) if _width(cells) >= min(usual, 2)), 0)
+    first, *others = [cells for _, cells in rows[start:]]
+    width = max(usual, _width(first)) if separator == "\t" else usual
     if all(name.isdecimal() for name in wanted.values()):
         numbers = [str(number + 1) for number in range(width)]
         return Layout(separator, locate(wanted, numbers, path), width, None)
