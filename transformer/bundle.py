@@ -41,8 +41,12 @@ class Usage:
     """A classifier's classes, in the order of its outputs."""
     prefix: str = ""
     """What stood in front of each source sentence in training."""
+    longest: int | None = None
+    """The most tokens that a translator was trained on. A longer line is translated in pieces."""
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     images: ImageProcessing | None = None
+    max_tokens: int | None = None
+    """Where an embedding model cuts a text, control tokens included, if before `max_length`."""
 
 
 @dataclass(frozen=True)
@@ -96,14 +100,21 @@ class Bundle:
             return function(params, config, placed, *arguments, **options)
 
 
-def describe(folder: Any, config: ModelConfig, tokenizer: Tokenizer | None, usage: Usage) -> None:
+def describe(
+    folder: Any,
+    config: ModelConfig,
+    tokenizer: Tokenizer | None,
+    usage: Usage,
+    keep_tokenizer: bool = False,
+) -> None:
     """Writes all of a model but its weights into `folder`."""
     settings = loading.to_settings(_Description(config, usage, tokenizer is not None))
     for key in EXECUTION_KEYS:
         del settings["model"][key]
-    if tokenizer is not None:
+    if tokenizer is not None and not keep_tokenizer:
         tokenizer.save(folder)
-    write_whole(folder / DESCRIPTION, json.dumps({"format": FORMAT} | settings, indent=2) + "\n")
+    text = json.dumps({"format": FORMAT} | settings, indent=2) + "\n"
+    write_whole(folder / DESCRIPTION, text.encode())
 
 
 def read_description(folder: Any) -> tuple[ModelConfig, Tokenizer | None, Usage]:
@@ -123,8 +134,8 @@ def read_description(folder: Any) -> tuple[ModelConfig, Tokenizer | None, Usage]
     return described.model, tokenizer, described.usage
 
 
-def write_whole(path: Any, text: str) -> None:
+def write_whole(path: Any, content: bytes) -> None:
     """Replaces a small file, local or in a bucket, so that a reader never finds half of it."""
     partial = path.parent / f"{path.name}.partial"
-    partial.write_bytes(text.encode())
+    partial.write_bytes(content)
     partial.replace(path)

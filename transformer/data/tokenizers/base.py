@@ -35,6 +35,10 @@ class Tokenizer(ABC):
     special_ids: frozenset[int]
     """All control ids. `decode` drops them, and no text that spells one encodes to it."""
     chat_template: str | None = None
+    starts_text: bool = True
+    """Whether the model expects `start_id` in front of plain text. GPT-2 and T5 do not."""
+    composes: ClassVar[bool] = True
+    """Whether text goes through NFC first."""
 
     @abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
@@ -56,10 +60,12 @@ class Tokenizer(ABC):
         return (self.end_id,)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, after NFC. No control token is added."""
+        """The ids of each text, after NFC if it `composes`. No control token is added."""
         if isinstance(texts, str):
             raise TypeError("encode takes a list of texts. For one, write encode([text])[0].")
-        return self._encode([unicodedata.normalize("NFC", text) for text in texts])
+        if self.composes:
+            texts = [unicodedata.normalize("NFC", text) for text in texts]
+        return self._encode(list(texts))
 
     def encode_continuation(self, text: str) -> list[int]:
         """The ids of text that follows other text, so without the space that may open a text."""
@@ -96,6 +102,12 @@ class Tokenizer(ABC):
     def word_ids(self) -> list[int]:
         """Some whole word. Tokens decode after it as they do in the middle of any text."""
         return self.encode(["a"])[0]
+
+    @cached_property
+    def blank_ids(self) -> tuple[int, ...]:
+        """The tokens that spell nothing but white space."""
+        ordinary = (token for token in range(self.vocab_size) if token not in self.special_ids)
+        return tuple(token for token in ordinary if not self._decode([token]).strip())
 
     def settings(self) -> dict[str, Any]:
         """What the vocabulary file does not say."""

@@ -19,6 +19,7 @@ class PretrainedTokenizer(Tokenizer):
 
     kind = "pretrained"
     file_name = "tokenizer.json"
+    composes = False  # The file has its own normaliser.
 
     def __init__(
         self,
@@ -29,6 +30,7 @@ class PretrainedTokenizer(Tokenizer):
         mask_id: int | None = None,
         chat_template: str | None = None,
         stop_ids: Sequence[int] = (),
+        starts_text: bool = True,
     ) -> None:
         import tokenizers
 
@@ -40,7 +42,7 @@ class PretrainedTokenizer(Tokenizer):
 
         self.vocab_size = max(library.get_vocab().values()) + 1
         self.pad_id, self.start_id, self.end_id, self.mask_id = pad_id, start_id, end_id, mask_id
-        self.chat_template = chat_template
+        self.chat_template, self.starts_text = chat_template, starts_text
         self._stop_ids = tuple(dict.fromkeys([end_id, *stop_ids]))
 
         added = library.get_added_tokens_decoder()
@@ -70,7 +72,8 @@ class PretrainedTokenizer(Tokenizer):
         return self._stop_ids
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_USUAL_NAMES, "chat_template", "stop_ids")}
+        names = (*_USUAL_NAMES, "chat_template", "stop_ids", "starts_text")
+        return {name: getattr(self, name) for name in names}
 
     def control_name(self, token: int) -> str:
         return self._library.id_to_token(token) or f"<{token}>"
