@@ -21,7 +21,9 @@ def strict_ranks():
 
 def config(**changes):
     sizes = {"vocab_size": VOCAB, "width": 16, "heads": 4, "mlp_width": 24, "max_length": 16}
-    return ModelConfig(**sizes | {"encoder_layers": 1, "decoder_layers": 1, "dropout": 0} | changes)
+    return ModelConfig(
+        **sizes | {"encoder_layers": 1, "decoder_layers": 1, "dropout": 0.0} | changes
+    )
 
 
 def normal(seed, *shape):

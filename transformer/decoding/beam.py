@@ -50,13 +50,14 @@ def beam_search(
     length_penalty: float | Array = 1.0,
     n_best: int = 1,
     banned_ids: Sequence[int] = (),
-    banned_first_ids: Sequence[int] = (),
+    blank_ids: Sequence[int] = (),
 ) -> Hypotheses:
     """The best outputs of at least one token, for each sentence of a batch.
 
     A sentence is ended after its own limit of tokens, which counts the end token and is at most
     `length`; a limit of 0 skips it. It stops sooner only when no open beam can still win, so its
-    result never depends on the other sentences.
+    result never depends on the other sentences. `banned_ids` are never chosen, and an output that
+    opens with one of `blank_ids`, the tokens that spell only spaces, goes on with something else.
     """
     if not 1 <= n_best <= beams:
         raise ValueError(f"n_best must be from 1 to the beam width, {beams}, not {n_best}.")
@@ -69,16 +70,20 @@ def beam_search(
         logits = logits.astype(jnp.float32)
         vocab = np.arange(logits.shape[-1])
         never = np.isin(vocab, [token for token in banned_ids if token != end_id])
-        banned = jnp.where(time == 0, never | np.isin(vocab, [end_id, *banned_first_ids]), never)
+        blank = jnp.asarray(np.isin(vocab, [end_id, *blank_ids]))
+        empty = ((time == 1) & blank[search.last])[:, :, None]
+        banned = (never | ((time == 0) & (vocab == end_id)))[None, None] | (
+            empty & blank[None, None]
+        )
         offsets = search.log_probabilities - jax.nn.logsumexp(logits, axis=-1)
-        allowed = jnp.where(banned[None, None], -jnp.inf, logits)
+        allowed = jnp.where(banned, -jnp.inf, logits)
         # Twice the beam, so that enough go on even if every beam's best token is the end.
         totals, parents, tokens = _best_extensions(allowed, offsets, 2 * beams)
 
         # An end token counts if it made the beam. At the limit, every beam ends.
         at_limit = (time + 1 >= limits)[:, None]
         ends = jnp.where(tokens == end_id, totals, -jnp.inf)[:, :beams]
-        ends = jnp.where(at_limit, offsets + logits[:, :, end_id], ends)
+        ends = jnp.where(at_limit, offsets + allowed[:, :, end_id], ends)
         ended = jnp.where(at_limit, jnp.arange(beams)[None], parents[:, :beams])
         candidates = Hypotheses(
             _select(search.tokens, ended),

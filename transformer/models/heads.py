@@ -64,5 +64,5 @@ def apply(
         hidden = norm.apply(params["transform_norm"], config, hidden)
         logits = embedding.logits(params, config, hidden)
     if config.unit_vectors:
-        pooled /= jnp.maximum(jnp.linalg.norm(pooled, axis=-1, keepdims=True), 1e-12)
+        pooled /= jnp.sqrt(jnp.maximum(jnp.square(pooled).sum(-1, keepdims=True), 1e-24))
     return Output(logits, hidden, encoded.maps, pooled)

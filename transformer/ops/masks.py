@@ -17,12 +17,12 @@ class Mask(struct.PyTreeNode):
     """
 
     causal: bool = struct.field(pytree_node=False, default=False)
-    real_keys: Bool[Array, "*batch keys"] | None = None
-    query_segments: Int[Array, "*batch queries"] | None = None
-    key_segments: Int[Array, "*batch keys"] | None = None
-    allowed: Bool[Array, "*batch queries keys"] | None = None
-    query_positions: Int[Array, "*batch queries"] | None = None
-    key_positions: Int[Array, "*batch keys"] | None = None
+    real_keys: Bool[Array, "*#batch keys"] | None = None
+    query_segments: Int[Array, "*#batch queries"] | None = None
+    key_segments: Int[Array, "*#batch keys"] | None = None
+    allowed: Bool[Array, "*#batch #queries #keys"] | None = None
+    query_positions: Int[Array, "*#batch queries"] | None = None
+    key_positions: Int[Array, "*#batch keys"] | None = None
 
     def __and__(self, other: "Mask | ArrayLike") -> "Mask":
         if not isinstance(other, Mask):

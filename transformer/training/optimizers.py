@@ -19,14 +19,15 @@ def schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
 
     def share(count: Any) -> jax.Array:
         done = jnp.asarray(count, jnp.float32)
-        cooled = jnp.clip((done + 1 - warmup) / (steps + 1 - warmup), 0, 1)
-        after = {
+        left = jnp.clip((steps - done) / (steps + 1 - warmup), 0, 1)
+        after: Any = {
             "constant": 1.0,
             "inverse_sqrt": jnp.sqrt(warmup / (done + 1)),
-            "cosine": (1 + jnp.cos(jnp.pi * cooled)) / 2,
+            # As a squared sine, because 1 + cos rounds to zero at the end of a long run.
+            "cosine": jnp.sin(jnp.pi / 2 * left) ** 2,
             "linear": jnp.clip((steps - done) / max(1, steps * config.decay_fraction), 0, 1),
-        }[config.schedule]
-        return jnp.minimum((done + 1) / warmup, after)
+        }
+        return jnp.minimum((done + 1) / warmup, after[config.schedule])
 
     return share
 

@@ -40,6 +40,7 @@ def run(request: Request, equation: Equation) -> jax.Array:
             causal=False,
             query_segments=rows(mask.query_segments, -1),
             allowed=rows(mask.allowed, -2),
+            query_positions=None,
         )
         if mask.causal:
             last_key = start + keys - queries + jnp.arange(BLOCK)
