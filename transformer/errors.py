@@ -18,6 +18,14 @@ class RunError(RuntimeError):
     """A run that cannot go on, such as one that diverged. The command line exits with status 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A run that saved and stopped on a signal. The command line exits with 128 plus its number."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """One sentence that gives the nearest known name, or all of them if none is near."""
     names = sorted(known)

@@ -111,7 +111,7 @@ class TrainConfig:
     """Steps between lines of `metrics.jsonl`."""
     validate_every: Count | None = None
     """Steps between validations. If left out, ten times in the run."""
-    checkpoint_every: Count | None = None
+    checkpoint_every: Count = 2000
     """Steps between checkpoints. Each validation saves one too."""
     best_by: Literal["loss", "bleu", "chrf", "accuracy"] = "loss"
     """The validation score that picks the best checkpoint."""
@@ -131,16 +131,21 @@ class ParallelConfig:
     """Split weights and optimiser state over this many devices."""
     tensor: Count = 1
     """Split heads, MLPs and the vocabulary over this many devices."""
+    detect_hosts: bool = False
+    """Have JAX find the other hosts of a TPU pod, or of an Open MPI or Kubernetes job."""
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
-    """Beam search."""
+    """Beam search, and the scoring of its results."""
 
     beam: Annotated[int, Meta(ge=1, le=limits.BEAM_WIDTH)] = 5
     """Beam width. 1 is greedy."""
     length_penalty: Annotated[float, Meta(ge=0, le=10)] = 1.0
     """A finished candidate's log-probability is divided by its length to this power."""
+    bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = "auto"
+    """How sacreBLEU splits words. `auto` suits the references' script; `none` is for text that
+    is tokenised already."""
 
 
 @dataclass(frozen=True)

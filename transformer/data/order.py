@@ -18,6 +18,12 @@ def batch_indices(rows: int, batch_size: int, seed: int, step: int) -> np.ndarra
     )
 
 
+def row_seeds(batch_size: int, seed: int, step: int) -> np.ndarray:
+    """A `uint64` for each row of batch `step`, from which to draw its masks or augmentation."""
+    first = np.uint64(int(step) * batch_size) + _scramble(np.array([seed], np.uint64))
+    return _scramble(first + np.arange(batch_size, dtype=np.uint64))
+
+
 def permutation(count: int, seed: int = 0, epoch: int = 0) -> np.ndarray:
     """A shuffle of `range(count)` that is the same on every machine and version of NumPy."""
     key = _scramble(_scramble(np.array([seed], np.uint64)) + np.uint64(epoch))

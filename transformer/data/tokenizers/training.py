@@ -30,8 +30,9 @@ _LINE = re.compile(rf"(.{{1,{_LINE_CHARACTERS}}})(?: |\Z)|(.{{1,{_LINE_CHARACTER
 _UNLEARNABLE = {SPACE_MARK, "\u2585", "\0"}
 
 
-def train_tokenizer(texts: Iterable[str], config: TokenizerConfig) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], config: TokenizerConfig | None = None) -> Tokenizer:
     """A tokenizer of `config.kind`. The same texts always give the same one."""
+    config = config or TokenizerConfig()
     texts = (unicodedata.normalize("NFC", text) for text in texts)
     reserved = characters.RESERVED if config.kind == "character" else _RESERVED
     if config.vocab_size is not None and config.vocab_size < reserved + _FEWEST_LEARNT:

@@ -1,0 +1,148 @@
+"""A model, and all that can be done with it."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformer import hub, models, tasks
+from transformer.bundle import Bundle
+from transformer.config import DataConfig, DecodeConfig, loading
+from transformer.data.lines import one_line
+from transformer.data.output import replacing
+from transformer.errors import UserError
+from transformer.params import count
+from transformer.tasks.base import Evaluation, Scores, as_texts
+from transformer.tasks.translation import search
+from transformer.training import folder as folders
+from transformer.training import hosts
+from transformer.training.metrics import read_metrics
+
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model(Bundle):
+    """`Model(params, config, tokenizer)`: three things that the pure functions also take.
+
+    Methods that take a list of texts take a single text too, and then return a single result.
+    """
+
+    folder: Any = None
+    """The run folder that it came from, if any."""
+
+    def __repr__(self) -> str:
+        size = count(self.params)
+        return f"<Model {self.config.family}, {size:,} parameters: {', '.join(self.commands)}>"
+
+    @property
+    def commands(self) -> list[str]:
+        """What this model can do."""
+        config, family = self.config, models.family(self.config)
+        able = {
+            "translate": hasattr(family, "reorder"),
+            "generate": hasattr(family, "step"),
+            "chat": config.family == "decoder" and self.vocabulary.chat_template is not None,
+            "predict": config.head != "none",
+            "embed": config.family in ("encoder", "vision"),
+            "evaluate": any(task.fits(config) for task in tasks.TASKS.values()),
+            "attention": config.family != "recurrent" or config.recurrent_attention != "none",
+            "export": True,
+        }
+        return [command for command, possible in able.items() if possible]
+
+    def require(self, command: str) -> None:
+        """Refuses a command that does not fit this model, and says which do."""
+        if command not in self.commands:
+            raise UserError(
+                f"{command} does not fit this model. These do: {', '.join(self.commands)}."
+            )
+
+    def translate(
+        self,
+        texts: str | Sequence[str],
+        *,
+        beam: int | None = None,
+        length_penalty: float | None = None,
+        n_best: int | None = None,
+        prefix: str | None = None,
+        truncate: bool = False,
+        first_line: int = 1,
+    ) -> Any:
+        """Each text's translation, or with `n_best` a list of `(text, score)`, best first.
+
+        A text that is too long for the model is translated in pieces, unless `truncate` cuts it.
+        `prefix` goes in front of each text; the default is the one used in training.
+        """
+        self.require("translate")
+        found = search.translate(
+            self,
+            as_texts(texts),
+            self._decoding(beam=beam, length_penalty=length_penalty),
+            n_best=1 if n_best is None else n_best,
+            prefix=prefix,
+            truncate=truncate,
+            first_line=first_line,
+        )
+        results = [best[0].text for best in found] if n_best is None else found
+        return results[0] if isinstance(texts, str) else results
+
+    def evaluate(
+        self,
+        data: FilePath | Sequence[FilePath] | None = None,
+        *,
+        beam: int | None = None,
+        length_penalty: float | None = None,
+        bleu_tokenizer: str | None = None,
+        against: Bundle | None = None,
+        output: FilePath | None = None,
+        **reading: Any,
+    ) -> Scores:
+        """Scores on `data`, or else on the run's own test data, or else on its validation data.
+
+        `reading` takes `data.*` keys, such as `encoding`, `prefix` or a column's name. `output` is
+        a file for the model's outputs, and `against` a model to test the difference from.
+        """
+        self.require("evaluate")
+        run = folders.read_config(self.folder) if self.folder else None
+        reading = {key: value for key, value in reading.items() if value is not None}
+        if data is not None:
+            settings = {"prefix": self.usage.prefix, "test": data}
+            if run and run.data.train is not None:
+                settings = loading.to_settings(run.data) | {"encoding": "utf-8"} | settings
+        elif run is not None:
+            settings = loading.to_settings(run.data)
+        else:
+            raise UserError("This model has no data of its own. Give some with --data.")
+        source = loading.build(settings | reading, DataConfig)
+        decode = self._decoding(
+            beam=beam, length_penalty=length_penalty, bleu_tokenizer=bleu_tokenizer
+        )
+        task = tasks.TASKS.get(run.task) if run else None
+        task = task or tasks.of_model(self.config)
+        if against is not None and task is not tasks.TASKS["translation"]:
+            raise UserError("Only translators can be tested against each other.")
+
+        outputs: list[str] = []
+        inputs = [source.test] if isinstance(source.test, str) else source.test or ()
+        writes = output is not None and hosts.is_first()
+        with replacing(output, inputs) if writes else contextlib.nullcontext() as file:
+            scores = task.evaluate(self, Evaluation(source, decode, against, outputs.extend))
+            if file is not None:
+                file.writelines(one_line(text) + "\n" for text in outputs)
+        return scores
+
+    def save(self, folder: FilePath) -> str:
+        """Writes weights, config and tokenizer for `load`. Returns a sentence on the format."""
+        return hub.export(self, folder)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of the run's `metrics.jsonl`."""
+        return read_metrics(self.folder) if self.folder else []
+
+    def _decoding(self, **changes: Any) -> DecodeConfig:
+        given = {key: value for key, value in changes.items() if value is not None}
+        return dataclasses.replace(self.usage.decode, **loading.check(given, DecodeConfig))

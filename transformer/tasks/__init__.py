@@ -1,0 +1,23 @@
+"""Tasks turn examples into batches, and a model's outputs into answers and scores."""
+
+from transformer.config import ModelConfig, RunConfig
+from transformer.errors import UserError, look_up
+from transformer.tasks import translation
+from transformer.tasks.base import Task
+
+TASKS: dict[str, Task] = {
+    "translation": translation.TASK,
+}
+
+
+def of_run(config: RunConfig) -> Task:
+    """The task that a run names or holds."""
+    return look_up(TASKS, config.task, "task")
+
+
+def of_model(config: ModelConfig) -> Task:
+    """The first task that a model fits."""
+    for task in TASKS.values():
+        if task.fits(config):
+            return task
+    raise UserError("This model has no head, so there is nothing to score. It can embed.")

@@ -1,0 +1,162 @@
+"""What a task gives the trainer, and what all tasks share."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from transformer import sharding
+from transformer.bundle import Bundle, Usage
+from transformer.config import DataConfig, DecodeConfig, ModelConfig, RunConfig
+from transformer.data.holdout import read_splits
+from transformer.data.lines import clean
+from transformer.data.sources import Source, open_split
+from transformer.data.tokenizers import Tokenizer
+from transformer.errors import UserError
+from transformer.models import losses
+from transformer.models.losses import Batch
+
+Scores = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows of one shape, from which batches are made."""
+
+    rows: int
+    length: int
+    """Tokens in a row."""
+    take: Callable[[np.ndarray, np.ndarray], Batch]
+    """A pure function of row indices, and of a `uint64` seed for each. Row -1 has no weight."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run's data, and what follows from it."""
+
+    train: Split
+    valid: Split
+    tokenizer: Tokenizer | None
+    usage: Usage
+    fingerprint: str
+    """Changes exactly when the rows do."""
+    summary: str
+    facts: dict[str, Any]
+    """Settings that the data dictates, such as `model.vocab_size`."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Settings that suit the data, for keys that no config sets. None may affect preparation."""
+    score: Callable[[Bundle], Scores] = lambda _: {}
+    """Validation scores other than the loss."""
+    samples: Callable[[Bundle], str] = lambda _: ""
+    """A few outputs, to show when training ends."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What to score, and how. Each task reads the options that apply to it."""
+
+    data: DataConfig
+    """Its test split is scored, or its validation split if it has none."""
+    decode: DecodeConfig
+    against: Bundle | None = None
+    """A second model, to test the difference from."""
+    keep: Callable[[list[str]], None] = lambda _: None
+    """Receives the model's output for each example."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One thing to learn."""
+
+    families: tuple[str, ...]
+    """The model families that can learn it. The first is the default."""
+    fields: tuple[str, ...]
+    """What it asks a named set for."""
+    prepare: Callable[[RunConfig, Bundle | None], Prepared]
+    """Reads the data. Given a model to go on from, it keeps that one's tokenizer and labels."""
+    evaluate: Callable[[Bundle, Evaluation], Scores]
+    head: str = "none"
+    """The `model.head` that it trains."""
+    scores: tuple[str, ...] = ()
+    """What `train.best_by` may be, besides `loss`."""
+    loss: Callable[..., tuple[jax.Array, jax.Array]] = losses.loss
+
+    def fits(self, config: ModelConfig) -> bool:
+        """Whether a model is one of this task's."""
+        return config.family in self.families and config.head == self.head
+
+
+def tokens_at_once(bundle: Bundle) -> int:
+    """How many tokens to put through a model in one call, when not training."""
+    return bundle.row_multiple * (4096 if sharding.platform() == "cpu" else 16384)
+
+
+def in_order(split: Split, bundle: Bundle) -> Iterator[tuple[np.ndarray, Batch]]:
+    """Every row once, in batches of one shape that the devices can share: indices, and batch."""
+    size = min(split.rows, max(1, tokens_at_once(bundle) // split.length))
+    size += -size % bundle.row_multiple
+    for first in range(0, split.rows, size):
+        indices = np.arange(first, first + size)
+        real = np.where(indices < split.rows, indices, -1)
+        yield real, split.take(real, indices.astype(np.uint64))
+
+
+def total_loss(bundle: Bundle, split: Split, loss: Any = losses.loss) -> tuple[float, float]:
+    """The unsmoothed loss in nats, summed over a whole split, and the number of its labels."""
+    parts = [bundle.run(_compile(loss), batch) for _, batch in in_order(split, bundle)]
+    totals, weights = zip(*sharding.fetch(parts), strict=True)
+    return math.fsum(totals), math.fsum(weights)
+
+
+def mean_loss(bundle: Bundle, split: Split, loss: Any = losses.loss) -> float:
+    """`total_loss` for each label."""
+    total, weight = total_loss(bundle, split, loss)
+    return total / weight if weight else float("nan")
+
+
+_compile = functools.cache(jax.jit)
+
+
+def evaluation_examples(
+    data: DataConfig, fields: tuple[str, ...], documents: bool = False
+) -> tuple[str, list[tuple[Any, ...]]]:
+    """The name and the examples of the test split, or else of the validation split."""
+    source: Source | None = open_split(data, "test", fields, documents=documents)
+    if source is None:
+        splits = read_splits(dataclasses.replace(data, test=None), fields, documents)
+        name = f"held out from {splits.train.name}" if splits.held_out else splits.valid.name
+        return name, splits.valid.examples()
+    examples: list[tuple[Any, ...]] = []
+    pieces: list[list[str]] = []
+    for example in source:
+        if not documents:
+            examples.append(example.values)
+        elif example.continues:
+            pieces[-1].append(example.values[0])
+        else:
+            pieces.append([example.values[0]])
+    examples += [("".join(document),) for document in pieces]
+    if not examples:
+        raise UserError(f"{source.name} holds no examples.")
+    return source.name, examples
+
+
+def as_texts(texts: Any) -> list[str]:
+    """A list of cleaned strings, from a caller's list or single string."""
+    items = [texts] if isinstance(texts, str) else list(texts)
+    for number, item in enumerate(items):
+        if not isinstance(item, str):
+            raise UserError(f"Item {number} is not text: {item!r}.")
+    return [clean(item) for item in items]
+
+
+def format_scores(scores: Scores) -> str:
+    """One line for each score, for people to read."""
+    width = max(map(len, scores))
+    shown = {name: f"{x:.4f}" if isinstance(x, float) else x for name, x in scores.items()}
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items())

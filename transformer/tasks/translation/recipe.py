@@ -1,0 +1,51 @@
+"""Model size and training budget for a corpus of a given size."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+
+class _Size(NamedTuple):
+    up_to_tokens: float
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    dropout: float
+    batch_tokens: int
+    learning_rate: float
+    muon_learning_rate: float
+
+
+_SIZES = (
+    _Size(1e5, 128, 3, 4, 256, 0.3, 1024, 7e-3, 1e-2),
+    _Size(1.5e6, 128, 4, 4, 256, 0.2, 2048, 7e-3, 1e-2),
+    _Size(15e6, 256, 4, 4, 768, 0.1, 8192, 3e-3, 6e-3),
+    _Size(math.inf, 512, 6, 8, 1536, 0.1, 32768, 1.5e-3, 3e-3),
+)
+FEWEST_STEPS = 300
+
+
+def suited(target_tokens: int, row_length: int) -> dict[str, Any]:
+    """Settings for a corpus: a larger one gets a larger model, less dropout and fewer epochs."""
+    size = next(size for size in _SIZES if target_tokens <= size.up_to_tokens)
+    rows = max(8, size.batch_tokens // row_length)
+    rows += -rows % jax.device_count()
+    epochs = min(40, max(5, round(20 * (4e5 / target_tokens) ** 0.2)))
+    epochs = max(epochs, math.ceil(FEWEST_STEPS * rows * row_length / target_tokens))
+    return {
+        "model": {
+            "width": size.width,
+            "encoder_layers": size.layers,
+            "decoder_layers": size.layers,
+            "heads": size.heads,
+            "mlp_width": size.mlp_width,
+            "dropout": size.dropout,
+        },
+        "optimizer": {
+            "learning_rate": size.learning_rate,
+            "muon_learning_rate": size.muon_learning_rate,
+        },
+        "train": {"batch_size": rows, "epochs": epochs},
+    }
