@@ -87,6 +87,10 @@ def streamed(tokenizer, ids, context=()):
     return "".join(map(stream.push, ids)) + stream.flush()
 
 
+def as_read(tokenizer, text):
+    return text if tokenizer.kind == "pretrained" else unicodedata.normalize("NFC", text)
+
+
 @given(any_text)
 @example("▁ a▁▁")
 @example(" ".join(SPELT))
@@ -94,8 +98,8 @@ def test_any_text_round_trips_after_nfc_with_no_control_token(tokenizer, text):
     [ids] = tokenizer.encode([text])
     assert tokenizer.special_ids.isdisjoint(ids)
     wrapped = [tokenizer.start_id, *ids, tokenizer.end_id, tokenizer.pad_id]
-    assert tokenizer.decode(wrapped) == unicodedata.normalize("NFC", text)
-    assert "".join(tokenizer.pieces(ids)) == unicodedata.normalize("NFC", text)
+    assert tokenizer.decode(wrapped) == as_read(tokenizer, text)
+    assert "".join(tokenizer.pieces(ids)) == as_read(tokenizer, text)
 
 
 @given(any_text, any_text)
@@ -104,7 +108,7 @@ def test_any_text_round_trips_after_nfc_with_no_control_token(tokenizer, text):
 def test_a_stream_gives_what_the_ids_add_to_the_context(tokenizer, prompt, text):
     [context] = tokenizer.encode([prompt])
     ids = tokenizer.encode_continuation(text) if prompt else tokenizer.encode([text])[0]
-    assert streamed(tokenizer, ids, context) == unicodedata.normalize("NFC", text)
+    assert streamed(tokenizer, ids, context) == as_read(tokenizer, text)
 
 
 def test_a_stream_of_random_ids_equals_decoding_them_at_once(tokenizer):
