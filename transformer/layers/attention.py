@@ -1,7 +1,7 @@
 """Multi-head attention: self-, masked and cross-attention are one layer with different inputs."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, no_type_check
 
 import jax.numpy as jnp
 from flax import struct
@@ -20,10 +20,11 @@ ATTENTIONS: dict[str, Any] = {}
 """Users' own attention functions and layers, for configs that give them by name."""
 
 
+@no_type_check  # As a pytree, it is rebuilt with other leaves and more axes.
 class Maps(struct.PyTreeNode):
     """What one attention layer computed. `scores` is absent for a user's own attention."""
 
-    weights: Float[Array, "batch heads queries keys"]
+    weights: Float[Array, "*batch heads queries keys"]
     visible: Array
     queries: Array | None = None
     keys: Array | None = None

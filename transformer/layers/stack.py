@@ -98,6 +98,8 @@ def apply(
         real = jnp.ones((batch, length), bool) if segments is None else segments != 0
         cache, slots, mask = cache.claim(real)
         places, distances = jnp.asarray(mask.query_positions), mask.distances()
+        # Compiled code cannot raise, and a token with no slot must not give plausible logits.
+        x = jnp.where((places < cache.length)[:, :, None], x, jnp.nan)
 
     key, *keys = split(key, 1 + depth(config, role))
     x = encoding.embed(params.get("positions", {}), config, x, places)

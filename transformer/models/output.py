@@ -1,11 +1,14 @@
 """What every model returns."""
 
+from typing import no_type_check
+
 from flax import struct
 from jaxtyping import Array
 
 from transformer.layers.attention import Maps
 
 
+@no_type_check  # JAX rebuilds a pytree with shapes, shardings or NumPy arrays as leaves.
 class Output(struct.PyTreeNode):
     """The result of a forward pass. Under `jit`, a field that is not used is not computed."""
 

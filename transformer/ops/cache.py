@@ -1,6 +1,6 @@
 """The key-value cache for decoding."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, no_type_check
 
 import jax.numpy as jnp
 from flax import struct
@@ -35,6 +35,7 @@ class KeyValues(NamedTuple):
         )
 
 
+@no_type_check  # As a pytree, it is rebuilt with other leaves and more axes.
 class Cache(struct.PyTreeNode):
     """Keys and values of the tokens so far. Each row fills its slots at its own pace.
 
@@ -63,6 +64,11 @@ class Cache(struct.PyTreeNode):
             filled=jnp.zeros(batch, jnp.int32),
             lineage=None if beams is None else jnp.zeros((batch, beams, slots), bool),
         )
+
+    @property
+    def length(self) -> int:
+        """How many tokens fit in a row, or in each of its beams."""
+        return self.positions.shape[1] // (1 if self.lineage is None else self.lineage.shape[1])
 
     def claim(self, real: Bool[Array, "batch length"]) -> tuple["Cache", Array, Mask]:
         """Makes room for new tokens, and returns their slots and what each may see.

@@ -18,8 +18,8 @@ def check_range(indices: ArrayLike, size: int, what: str) -> None:
         raise UserError(f"{what} {outside[0]} is out of range: it must be from 0 to {size - 1}.")
 
 
-def take_rows(table: jax.Array, indices: ArrayLike, what: str) -> jax.Array:
+def take_rows(table: ArrayLike, indices: ArrayLike, what: str) -> jax.Array:
     """`table[indices]`. A bad index is an error, or NaN in compiled code, which cannot raise."""
-    check_range(indices, table.shape[0], what)
+    check_range(indices, np.shape(table)[0], what)
     rows = jnp.asarray(table).at[jnp.asarray(indices)]
     return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
