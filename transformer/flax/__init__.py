@@ -1,0 +1,1 @@
+"""Flax modules around the pure functions. Import `linen` or `nnx` from here by name."""
