@@ -106,18 +106,20 @@ def fit(config: ModelConfig) -> tuple[Settings, Settings]:
     for kind, architecture in ARCHITECTURES.items():
         if architecture.fixed["family"] != config.family:
             continue
+        distance = len(_differences(architecture.fixed, _essence(config)))
         try:
             settings = write(kind, config)
             nearest = read(settings, models.spec(config).keys() & HEAD_PARTS)
         except UserError as error:
-            misfits.append((1, f"it does not fit {architecture.title}: {str(error).rstrip('.')}"))
+            reason = str(error).rstrip(".")
+            misfits.append((distance, f"it does not fit {architecture.title}: {reason}"))
             continue
         different = _differences(_essence(config), _essence(nearest))
         if not different:
             unsaid = _differences(loading.to_settings(config), loading.to_settings(nearest))
             return settings, {key: unsaid[key] for key in unsaid if key not in EXECUTION_KEYS}
         keys = listed(f"model.{key}" for key in different)
-        misfits.append((len(different), f"it differs from {architecture.title} in {keys}"))
+        misfits.append((distance, f"it differs from {architecture.title} in {keys}"))
     raise UserError(min(misfits)[1] if misfits else "transformers has no model of its family")
 
 

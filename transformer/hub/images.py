@@ -38,10 +38,7 @@ def read(source: Source, config: ModelConfig) -> ImageProcessing | None:
     require(options, supported)
     normalises = options.get("do_normalize", True)
     given = (options["image_mean"], options["image_std"]) if normalises else (0, 1)
-    mean, deviation = (
-        tuple(map(float, [values] * config.channels if np.isscalar(values) else values))
-        for values in given
-    )
+    mean, deviation = (tuple(np.full(config.channels, x, float).tolist()) for x in given)
     return ImageProcessing(mean, deviation, options.get("resample", ImageProcessing.resample))
 
 

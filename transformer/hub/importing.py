@@ -1,8 +1,10 @@
 """Loads a model from a folder or from Hugging Face."""
 
+import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -64,26 +66,13 @@ def _read_theirs(source: Source, mesh: Mesh) -> Bundle:
             "model saved by transformers."
         )
     # The small files come first, so that a model is refused before its weights are downloaded.
-    architecture = configs.architecture_of(settings)
-    try:
-        config = configs.read(settings)
-        tokenizer = None
-        if config.family != "vision":
-            tokenizer = vocabulary.read(source, architecture, settings, config)
-        _with_usage(source, settings, config, tokenizer)
-    except (
-        TypeError,
-        KeyError,
-        AttributeError,
-        ZeroDivisionError,
-        msgspec.ValidationError,
-    ) as error:
-        raise UserError(
-            f"One of its JSON files has a missing or mistyped field ({error}). "
-            "Copy or download it again."
-        ) from error
+    with _well_formed():
+        architecture = configs.architecture_of(settings)
+        config, _ = _with_usage(source, settings, configs.read(settings), None)
+        vocabulary_file = None if config.family == "vision" else vocabulary.find(source)
+        files = _weight_files(source)
 
-    with weights.open_tensors(_weight_files(source)) as stored:
+    with weights.open_tensors(files) as stored:
         tensors = _current_names(stored, architecture)
         base = architecture.base * any(name.startswith(architecture.base) for name in tensors)
         parts = [
@@ -97,10 +86,28 @@ def _read_theirs(source: Source, mesh: Mesh) -> Bundle:
             raise UserError(f"Its config has {layers:,} layers, and its weights far fewer.")
         if config.family != "vision":
             config = _drop_copies(tensors, architecture, base, config)
-        config, usage = _with_usage(source, settings, config, tokenizer)
         links = architecture.links(config, base)
         params = weights.read_params(tensors, links, models.spec(config), mesh)
+
+    with _well_formed():
+        tokenizer = None
+        if vocabulary_file:
+            tokenizer = vocabulary.read(vocabulary_file, source, architecture, settings, config)
+        config, usage = _with_usage(source, settings, config, tokenizer)
     return Bundle(params, config, tokenizer, usage)
+
+
+@contextlib.contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(
+            f"One of its JSON files has a missing or mistyped field ({error}). "
+            "Copy or download it again."
+        ) from error
 
 
 def _with_usage(

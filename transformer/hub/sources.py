@@ -101,7 +101,9 @@ class HubSource(Source):
 
         if self._answer is None and self._failure is None:
             try:
-                info = hub.model_info(self.repository, revision=revision, timeout=TIMEOUT_SECONDS)
+                info = hub.HfApi().model_info(
+                    self.repository, revision=revision, timeout=TIMEOUT_SECONDS
+                )
             except Exception as error:  # Its HTTP library, and so its errors, vary by release.
                 self._failure = error
                 return None
@@ -112,11 +114,11 @@ class HubSource(Source):
         return self._answer
 
     def _download(self, name: str, revision: str | None) -> Path:
-        import huggingface_hub as hub
+        from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hub.hf_hub_download(self.repository, name, revision=revision))
-        except hub.errors.GatedRepoError as error:
+            return Path(hf_hub_download(self.repository, name, revision=revision))
+        except errors.GatedRepoError as error:
             raise self._explain(error) from error
         except Exception as error:
             raise UserError(f"Downloading {name} failed ({error}). Try again.") from error

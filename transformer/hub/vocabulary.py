@@ -10,65 +10,29 @@ from transformer.errors import UserError
 from transformer.hub.architectures.base import Architecture, Settings
 from transformer.hub.sources import Source, write_json
 
+_OPTIONS = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
 _OTHER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
-def read(
-    source: Source, architecture: Architecture, settings: Settings, config: ModelConfig
-) -> Tokenizer | None:
-    """The model's tokenizer, if it has one. `settings` is its `config.json`."""
-    import tokenizers
-
+def find(source: Source) -> Path | None:
+    """The model's `tokenizer.json`. A tokenizer that we cannot read is refused."""
+    source.json(_OPTIONS)
     path = source.find("tokenizer.json")
-    if path is None:
-        if other := next(filter(source.has, _OTHER_VOCABULARIES), None):
-            raise UserError(
-                f"It has {other} and no tokenizer.json. Write one with transformers: "
-                "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
-            )
-        return None
-    content = path.read_bytes()
-    try:
-        library = tokenizers.Tokenizer.from_buffer(content)
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
-    options = source.json("tokenizer_config.json")
-    names = {**architecture.tokens, **source.json("special_tokens_map.json"), **options}
-    if config.family != "encoder":
-        settings = settings | source.json("generation_config.json")
+    if path is None and (other := next(filter(source.has, _OTHER_VOCABULARIES), None)):
+        raise UserError(
+            f"It has {other} and no tokenizer.json. Write one with transformers: "
+            "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+        )
+    return path
 
-    def ids(*keys: str) -> list[int]:
-        """The usable ids under these keys, best first. A key names a token or gives ids."""
-        found: list[Any] = []
-        for key in keys:
-            value = settings.get(key) if key.endswith("_id") else names.get(key)
-            value = value.get("content") if isinstance(value, dict) else value
-            value = library.token_to_id(value) if isinstance(value, str) else value
-            found += value if isinstance(value, list) else [value]
-        return [n for n in found if n in range(config.vocab_size) and library.id_to_token(n)]
 
-    before, after = _frame(library)
-    if config.family == "encoder":
-        starts, ends, stops = ids("cls_token"), ids("sep_token"), []
-    else:
-        stops = ids("eos_token_id")
-        starts, ends = ids("bos_token", "bos_token_id"), ids("eos_token") + stops
-    if config.family == "encoder_decoder":
-        starts = ids("decoder_start_token_id", "pad_token")
-    else:
-        starts = before + starts
-    if not (ends := ends + after):
-        raise UserError("Its tokenizer has no end token. Set eos_token in tokenizer_config.json.")
+def read(
+    path: Path, source: Source, architecture: Architecture, settings: Settings, config: ModelConfig
+) -> Tokenizer:
+    """The tokenizer at `path`. `settings` is the model's `config.json`."""
     tokenizer = PretrainedTokenizer(
-        content,
-        pad_id=(ids("pad_token", "pad_token_id") + ends)[0],
-        start_id=(starts + ends)[0],
-        end_id=ends[0],
-        mask_id=next(iter(ids("mask_token")), None),
-        chat_template=_chat_template(source, options),
-        stop_ids=stops,
-        starts_text=bool(before),
+        path.read_bytes(), **_roles(path, source, architecture, settings, config)
     )
     if not tokenizer.special_ids.issuperset(range(config.vocab_size, tokenizer.vocab_size)):
         raise UserError(
@@ -108,7 +72,7 @@ def write(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> Settings:
         "clean_up_tokenization_spaces": False,
     } | {role: tokenizer.control_name(n) for role, n in roles.items() if n is not None}
     (folder / "tokenizer.json").write_bytes(tokenizer.content)
-    write_json(folder / "tokenizer_config.json", options)
+    write_json(folder / _OPTIONS, options)
     if tokenizer.chat_template is not None:
         (folder / _TEMPLATE).write_bytes(tokenizer.chat_template.encode())
 
@@ -119,6 +83,54 @@ def write(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> Settings:
         ids |= {start: tokenizer.start_id, "eos_token_id": stops if stops[1:] else stops[0]}
         write_json(folder / "generation_config.json", ids)
     return ids
+
+
+def _roles(
+    path: Path, source: Source, architecture: Architecture, settings: Settings, config: ModelConfig
+) -> Settings:
+    """The arguments of `PretrainedTokenizer` for the `tokenizer.json` at `path`."""
+    import tokenizers
+
+    try:
+        library = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
+    options = source.json(_OPTIONS)
+    names = {**architecture.tokens, **source.json("special_tokens_map.json"), **options}
+    if config.family != "encoder":
+        settings = settings | source.json("generation_config.json")
+
+    def ids(*keys: str) -> list[int]:
+        """The usable ids under these keys, best first. A key names a token or gives ids."""
+        found: list[Any] = []
+        for key in keys:
+            value = settings.get(key) if key.endswith("_id") else names.get(key)
+            value = value.get("content") if isinstance(value, dict) else value
+            value = library.token_to_id(value) if isinstance(value, str) else value
+            found += value if isinstance(value, list) else [value]
+        return [n for n in found if n in range(config.vocab_size) and library.id_to_token(n)]
+
+    before, after = _frame(library)
+    if config.family == "encoder":
+        starts, ends, stops = ids("cls_token"), ids("sep_token"), []
+    else:
+        stops = ids("eos_token_id")
+        starts, ends = ids("bos_token", "bos_token_id"), ids("eos_token") + stops
+    if config.family == "encoder_decoder":
+        starts = ids("decoder_start_token_id", "pad_token")
+    else:
+        starts = before + starts
+    if not (ends := ends + after):
+        raise UserError("Its tokenizer has no end token. Set eos_token in tokenizer_config.json.")
+    return {
+        "pad_id": (ids("pad_token", "pad_token_id") + ends)[0],
+        "start_id": (starts + ends)[0],
+        "end_id": ends[0],
+        "mask_id": next(iter(ids("mask_token")), None),
+        "chat_template": _chat_template(source, options),
+        "stop_ids": stops,
+        "starts_text": bool(before),
+    }
 
 
 def _frame(library: Any) -> tuple[list[int], list[int]]:
