@@ -24,7 +24,7 @@ STAGES = {
         "-m pytest -q -m accelerator tests/ops",
         "-m pytest -q --co -m accelerator tests/ops",
     ),
-    "kernels": ("benchmarks/kernels.py", "benchmarks/kernels.py --tokens 32 --lengths 32"),
+    "kernels": ("benchmarks/attention.py", "benchmarks/attention.py --tokens 32 --lengths 32"),
     "base": (
         "benchmarks/training.py base --peers eager compiled",
         f"benchmarks/training.py base {STEP}",
