@@ -45,6 +45,9 @@ class DataConfig:
     """Tokens in a packed row, and so the longest example. If left out, it suits the corpus."""
     truncate: bool = False
     """Cut examples that are longer than a row, and count them, instead of leaving them out."""
+    separate_documents: bool = True
+    """Keep a language model from looking into the other documents of a row. Without it, the mask
+    is plainly causal, which fused kernels run fastest."""
     valid_fraction: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The share to hold out when there is no validation data. If left out, it suits the corpus."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, no_type_check
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
@@ -90,6 +91,19 @@ class Cache(struct.PyTreeNode):
         stored = self.positions.at[jnp.arange(batch)[:, None], slots].set(positions, mode="drop")
         cache = self.replace(positions=stored, filled=self.filled + real.sum(1), lineage=lineage)
         return cache, slots, Mask(allowed=allowed, query_positions=positions, key_positions=stored)
+
+    def resized(self, slots: int) -> "Cache":
+        """The same cache with this many slots in each row, which must cover those in use."""
+
+        def fit(x: Array, axis: int) -> Array:
+            ends = [(0, slots - n if at == axis else 0, 0) for at, n in enumerate(x.shape)]
+            return jax.lax.pad(x, jnp.zeros((), x.dtype), ends)
+
+        return self.replace(
+            layers=jax.tree.map(lambda x: fit(x, 2), self.layers),
+            positions=fit(self.positions, 1),
+            lineage=None if self.lineage is None else fit(self.lineage, 2),
+        )
 
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """Gives each beam the past of its parent."""
