@@ -11,6 +11,7 @@ _HOMES = {
     "api": ["Model", "load", "train"],
     "config": ["ModelConfig", "OptimizerConfig", "RotaryScaling", "TokenizerConfig"],
     "decoding.beam": ["beam_search", "greedy_search"],
+    "decoding.sampling": ["Sampling", "Sequences", "sample"],
     "errors": ["RunError", "UserError"],
     "layers.attention": ["ATTENTIONS"],
     "layers.positions": ["POSITIONS", "PositionEncoding"],

@@ -207,10 +207,10 @@ def test_a_wrong_path_is_explained(files, message):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_a_conversation_is_the_raw_list(name):
+def test_a_conversation_is_the_raw_list_as_json(name):
     record = {"messages": [{"role": "user", "content": " Hi ", "weight": 1}]}
     save(name, [record] if "parquet" in name else json.dumps(record))
-    assert read(name, ("messages",)) == [(record["messages"],)]
+    assert read(name, ("messages",)) == [(json.dumps(record["messages"]),)]
 
 
 def test_a_plain_file_is_one_document_in_pieces_and_a_row_is_one_document():

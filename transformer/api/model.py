@@ -14,7 +14,9 @@ from transformer.data.lines import one_line
 from transformer.data.output import replacing
 from transformer.errors import UserError
 from transformer.params import count
+from transformer.tasks import generation
 from transformer.tasks.base import Evaluation, Scores, as_texts
+from transformer.tasks.chat.conversation import Conversation
 from transformer.tasks.translation import search
 from transformer.training import folder as folders
 from transformer.training import hosts
@@ -44,7 +46,8 @@ class Model(Bundle):
         able = {
             "translate": hasattr(family, "reorder"),
             "generate": hasattr(family, "step"),
-            "chat": config.family == "decoder" and self.vocabulary.chat_template is not None,
+            "chat": config.family == "decoder"
+            and bool(getattr(self.tokenizer, "chat_template", "")),
             "predict": config.head != "none",
             "embed": config.family in ("encoder", "vision"),
             "evaluate": any(task.fits(config) for task in tasks.TASKS.values()),
@@ -88,6 +91,28 @@ class Model(Bundle):
         )
         results = [best[0].text for best in found] if n_best is None else found
         return results[0] if isinstance(texts, str) else results
+
+    def generate(self, prompts: str | Sequence[str], **options: Any) -> Any:
+        """Each prompt's continuation alone, as a string whose `reason` says why it stopped.
+
+        The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p`,
+        `repetition_penalty`, `stop` (one string or several), `seed` and `slide`.
+        """
+        self.require("generate")
+        results = generation.generate(self, as_texts(prompts), **options)
+        return results[0] if isinstance(prompts, str) else results
+
+    def stream(self, prompt: str, **options: Any) -> generation.Stream:
+        """What `generate` gives for one prompt, in pieces as they are made."""
+        self.require("generate")
+        return generation.stream(self, as_texts([prompt])[0], **options)
+
+    def chat(
+        self, system: str | None = None, messages: Sequence[Any] = (), **options: Any
+    ) -> Conversation:
+        """A conversation, new or after these `messages`, with the options of `generate`."""
+        self.require("chat")
+        return Conversation(self, system, messages, **options)
 
     def evaluate(
         self,

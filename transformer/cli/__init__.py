@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from transformer.cli import evaluate, export, train, translate
+from transformer.cli import chat, evaluate, export, generate, train, translate
 from transformer.errors import RunError, Stopped, UserError
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app = typer.Typer(
 app.command()(train.train)
 app.command()(translate.translate)
 app.command(context_settings={"allow_extra_args": True})(evaluate.evaluate)
+app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(export.export)
 
 

@@ -80,13 +80,14 @@ def prepare(
     longest: int | None = None,
     documents: bool = False,
     labels: tuple[str, ...] = (),
+    encode: Callable[[Texts], list[Ragged]] | None = None,
 ) -> Corpus:
     """Reads, tokenises and packs the data, each through the cache, and logs the summary.
 
     Each of `fields` becomes a side: the start token if `start`, the text, and the end token.
     `longest` is the most tokens that the model takes. With `documents`, rows are windows of
     `row_length + 1` tokens over all the text. `labels` are further fields that stay text, for
-    `corpus.splits.train.column(name)`.
+    `corpus.splits.train.column(name)`. `encode` makes the sides in the task's own way instead.
     """
     if longest and data.row_length and data.row_length > longest:
         raise UserError(
@@ -99,10 +100,11 @@ def prepare(
 
     def tokenised(texts: Texts, blank: Texts) -> _Tokenised:
         opened = start or documents
-        sides = [
+        plain = (
             tokenise(fitted, texts, field, start=opened, prefix=prefix_for(field, data.prefix))
             for field in fields
-        ]
+        )
+        sides = encode(texts) if encode else list(plain)
         key = [texts.key, fields, fitted.fingerprint(), opened, data.prefix]
         return _Tokenised(texts, len(blank), sides, key)
 
@@ -135,11 +137,11 @@ def prepare(
     return Corpus(fitted, row_length, train.rows, valid.rows, splits, fingerprint, summary)
 
 
-def suitable_row_length(lengths: np.ndarray) -> int:
+def suitable_row_length(lengths: np.ndarray, usual: tuple[int, ...] = ROW_LENGTHS) -> int:
     """The shortest usual row that holds 99.9 % of the examples, and three typical ones."""
     typical, nearly_all = np.quantile(lengths, [0.5, 0.999], method="higher")
     needed = max(3 * typical, nearly_all)
-    return next((length for length in ROW_LENGTHS if length >= needed), ROW_LENGTHS[-1])
+    return next((length for length in usual if length >= needed), usual[-1])
 
 
 def _packed(split: _Tokenised, row_length: int, limit: int, truncate: bool, remedy: str) -> _Part:
@@ -159,7 +161,8 @@ def _packed(split: _Tokenised, row_length: int, limit: int, truncate: bool, reme
         split, length, [limit, truncate], lambda: pack(split.sides, length, keep, truncate)
     )
 
-    fill = " and ".join(f"{tokens / (len(rows) * length):.1%}" for tokens in rows.tokens)
+    used = rows.tokens[: len(split.texts.fields)]
+    fill = " and ".join(f"{tokens / (len(rows) * length):.1%}" for tokens in used)
     lines = [
         f"{_counted(rows.examples, 'example')} in {_counted(len(rows), 'row')}"
         f" of {length:,} tokens, {fill} full"
@@ -168,8 +171,9 @@ def _packed(split: _Tokenised, row_length: int, limit: int, truncate: bool, reme
         median, most, nearly_all, longest = np.quantile(
             side.lengths, [0.5, 0.9, 0.99, 1], method="higher"
         )
+        name = "conversation" if field == "messages" else field
         lines.append(
-            f"tokens in a {field}: median {median:,}, 90% up to {most:,},"
+            f"tokens in a {name}: median {median:,}, 90% up to {most:,},"
             f" 99% up to {nearly_all:,}, longest {longest:,}"
         )
     if count:

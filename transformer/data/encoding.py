@@ -64,9 +64,16 @@ def encode_documents(tokenizer: Tokenizer, documents: Sequence[str], row_length:
 
 
 def fit_tokenizer(
-    choice: TokenizerConfig | Tokenizer, train: Texts, fields: tuple[str, ...], prefix: str = ""
+    choice: TokenizerConfig | Tokenizer,
+    train: Texts,
+    fields: tuple[str, ...],
+    prefix: str = "",
+    read: Callable[[], Iterable[str]] | None = None,
 ) -> Tokenizer:
-    """The given tokenizer, the user's file, or one trained once on these fields of `train`."""
+    """The given tokenizer, the user's file, or one trained once on these fields of `train`.
+
+    `read` gives the text of fields that hold more than text.
+    """
     if isinstance(choice, Tokenizer):
         return choice
     if choice.path is not None:
@@ -82,8 +89,9 @@ def fit_tokenizer(
                     update(done)
 
     key = [train.key, fields, prefix, asdict(choice)]
+    read = read or texts
     return load_tokenizer(
-        cached("tokenizer", key, lambda folder: train_tokenizer(texts(), choice).save(folder))
+        cached("tokenizer", key, lambda folder: train_tokenizer(read(), choice).save(folder))
     )
 
 

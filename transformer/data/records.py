@@ -73,11 +73,11 @@ def find_routes(record: dict[str, Any], wanted: Wanted, place: str) -> list[Rout
 
 
 def to_example(values: list[Any], wanted: Wanted, file: str, row: int, strip: bool) -> Example:
-    """The example whose texts are these values, cleaned. A conversation is left as it is."""
+    """The example whose texts are these values, cleaned. A conversation becomes JSON."""
     if "messages" in wanted:
         if not isinstance(values[0], list):
             raise UserError(f"{file}, row {row:,}: `messages` must be a list of turns.")
-        return Example((values[0],), file, row)
+        return Example((json.dumps(values[0], default=lambda _: None),), file, row)
     texts = []
     for name, value in zip(wanted.values(), values, strict=True):
         try:

@@ -2,12 +2,13 @@
 
 from transformer.config import ModelConfig, RunConfig
 from transformer.errors import UserError, look_up
-from transformer.tasks import language_model, translation
+from transformer.tasks import chat, language_model, translation
 from transformer.tasks.base import Task
 
 TASKS: dict[str, Task] = {
     "translation": translation.TASK,
     "language_model": language_model.TASK,
+    "chat": chat.TASK,
 }
 
 

@@ -1,5 +1,6 @@
 """What every tokenizer promises, and text that streams out of one token by token."""
 
+import copy
 import hashlib
 import json
 import unicodedata
@@ -20,7 +21,7 @@ REPLACEMENT = "\ufffd"
 
 
 class Tokenizer(ABC):
-    """Text to token ids and back. A subclass is rebuilt by `Subclass(content, **settings())`."""
+    """Text to token ids and back. A subclass is rebuilt from `content` and `settings()`."""
 
     kind: ClassVar[str]
     file_name: ClassVar[str]
@@ -73,6 +74,11 @@ class Tokenizer(ABC):
         lead, ids = self.encode(["\0", "\0" + text])
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode([text])[0]
 
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        """The ids of a text that is given as its control ids, and the plain text between them."""
+        encoded = iter(self.encode([part for part in parts if isinstance(part, str)]))
+        return [n for part in parts for n in (next(encoded) if isinstance(part, str) else [part])]
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, without control tokens."""
         kept = [token for token in map(int, ids) if token not in self.special_ids]
@@ -111,7 +117,13 @@ class Tokenizer(ABC):
 
     def settings(self) -> dict[str, Any]:
         """What the vocabulary file does not say."""
-        return {}
+        return {} if self.chat_template is None else {"chat_template": self.chat_template}
+
+    def with_chat_template(self, template: str | None) -> "Tokenizer":
+        """A copy that has this template."""
+        other = copy.copy(self)
+        other.chat_template = template
+        return other
 
     def save(self, folder: Folder) -> None:
         """Writes the files that `load_tokenizer` reads into a folder that exists."""

@@ -19,7 +19,8 @@ def load_tokenizer(folder: Folder) -> Tokenizer:
     """The tokenizer that `Tokenizer.save` wrote there."""
     settings = json.loads(_read(folder, SETTINGS_FILE))
     kind = look_up(KINDS, settings.pop("kind"), f"The kind in {folder / SETTINGS_FILE}")
-    return kind(_read(folder, kind.file_name), **settings)
+    template = settings.pop("chat_template", None)
+    return kind(_read(folder, kind.file_name), **settings).with_chat_template(template)
 
 
 def _read(folder: Folder, name: str) -> bytes:

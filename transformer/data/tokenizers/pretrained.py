@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from transformer.data.tokenizers.base import CONTROL_NAMES, Tokenizer
@@ -84,6 +85,22 @@ class PretrainedTokenizer(Tokenizer):
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
         return [self._as_text(encoding.ids) for encoding in encodings]
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        # A file may treat spaces beside a control token in its own way, which shows only when it
+        # reads the whole text. That is safe if it finds the controls that were given and no more.
+        text = "".join(p if isinstance(p, str) else self.control_name(p) for p in parts)
+        [whole] = self._finding_controls.encode_batch_fast([text], add_special_tokens=False)
+        found = [token for token in whole.ids if token in self.special_ids]
+        given = [part for part in parts if not isinstance(part, str)]
+        return whole.ids if found == given else super().encode_parts(parts)
+
+    @cached_property
+    def _finding_controls(self) -> Any:
+        library = type(self._library).from_buffer(self.content)
+        library.no_padding()
+        library.no_truncation()
+        return library
 
     def _as_text(self, ids: list[int]) -> list[int]:
         """Spells control tokens out. Some vocabularies, such as T5's, match them as pieces."""

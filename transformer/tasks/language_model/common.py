@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from transformer.bundle import Bundle, Usage
 from transformer.data.corpus import Corpus
+from transformer.errors import UserError
 from transformer.tasks.base import Prepared, Scores, Split
 from transformer.tasks.language_model import recipe
 
@@ -43,6 +44,8 @@ def prepared(
 
 def loss_scores(nats: float, tokens: float) -> Scores:
     """The number of tokens that were scored, their mean loss, and its exponential."""
+    if not tokens:
+        raise UserError("No token of this data can be scored.")
     loss = nats / tokens
     perplexity = math.inf if loss > 700 else math.exp(loss)
     return {"tokens": round(tokens), "loss": loss, "perplexity": perplexity}
