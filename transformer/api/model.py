@@ -147,6 +147,10 @@ class Model(Bundle):
         )
         task = tasks.TASKS.get(run.task) if run else None
         task = task or tasks.of_model(self.config)
+        if data is not None and "chat" in self.commands:
+            task = tasks.TASKS[
+                "chat" if tasks.chat.holds_conversations(source) else "language_model"
+            ]
         if against is not None and task is not tasks.TASKS["translation"]:
             raise UserError("Only translators can be tested against each other.")
 

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from transformer.bundle import Bundle
-from transformer.config import RunConfig
+from transformer.config import DataConfig, RunConfig
 from transformer.data.corpus import prepare as prepare_corpus
 from transformer.data.corpus import suitable_row_length
 from transformer.data.encoding import fit_tokenizer
 from transformer.data.holdout import read_splits
 from transformer.data.packing import Ragged, pack
+from transformer.data.sources import open_split
 from transformer.data.texts import Texts
 from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
@@ -92,6 +93,14 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     split = examples.as_split(pack(sides, length, keep, options.data.truncate))
     scores = common.loss_scores(*total_loss(bundle, split))
     return {"data": name, "conversations": len(keep)} | scores
+
+
+def holds_conversations(data: DataConfig) -> bool:
+    """Whether the test files have a column of messages."""
+    try:
+        return open_split(data, "test", FIELDS) is not None
+    except UserError:
+        return False
 
 
 def _longest(max_length: int, row_length: int | None) -> int:
