@@ -9,7 +9,7 @@ import jax
 
 from transformer.config import ModelConfig
 from transformer.errors import look_up
-from transformer.models import decoder, encoder, encoder_decoder, vision
+from transformer.models import decoder, encoder, encoder_decoder, recurrent, vision
 from transformer.models.output import Output
 from transformer.params import Params, Specs, initialize
 
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Any] = {
     "decoder": decoder,
     "encoder": encoder,
     "vision": vision,
+    "recurrent": recurrent,
 }
 
 
