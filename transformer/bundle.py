@@ -45,6 +45,8 @@ class Usage:
     """The most tokens that a translator was trained on. A longer line is translated in pieces."""
     decode: DecodeConfig = field(default_factory=DecodeConfig)
     images: ImageProcessing | None = None
+    pairs: bool | None = None
+    """Whether a classifier was trained on pairs of texts, if that is known."""
     max_tokens: int | None = None
     """Where an embedding model cuts a text, control tokens included, if before `max_length`."""
 

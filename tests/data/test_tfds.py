@@ -100,7 +100,8 @@ def test_the_fingerprint_follows_the_split_and_the_features(root):
 
 def test_images_come_with_the_names_of_their_labels(root):
     images, labels = zip(*values(root, fields=("image", "label")), strict=True)
-    np.testing.assert_array_equal(np.stack(images), IMAGES, strict=True)
+    pixels = [np.atleast_3d(Image.open(io.BytesIO(image))) for image in images]
+    np.testing.assert_array_equal(np.stack(pixels), IMAGES, strict=True)
     assert labels == ("zebra", "007", "zebra")
     assert values(root, "test", ("image", "label")) is None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformer import hub, models, tasks
+from transformer.api.attention import attend
 from transformer.bundle import Bundle
 from transformer.config import DataConfig, DecodeConfig, loading
 from transformer.data.lines import one_line
@@ -17,10 +18,12 @@ from transformer.params import count
 from transformer.tasks import generation
 from transformer.tasks.base import Evaluation, Scores, as_texts
 from transformer.tasks.chat.conversation import Conversation
+from transformer.tasks.encoders import prediction
 from transformer.tasks.translation import search
 from transformer.training import folder as folders
 from transformer.training import hosts
 from transformer.training.metrics import read_metrics
+from transformer.viz import Attention
 
 FilePath = str | os.PathLike[str]
 
@@ -114,6 +117,26 @@ class Model(Bundle):
         self.require("chat")
         return Conversation(self, system, messages, **options)
 
+    def predict(
+        self, inputs: Any, *, top: int | None = None, truncate: bool = False, first_input: int = 1
+    ) -> Any:
+        """For each text, pair or picture, a list of its `top` `(label, probability)`, best first.
+
+        A masked-word model gives such a list of words for each `[MASK]`. `top` is 1 label, or 5
+        words, if left out. A text that is too long is refused, unless `truncate` cuts it.
+        """
+        self.require("predict")
+        items, single = prediction.as_list(self, inputs)
+        results = prediction.predict(self, items, top, truncate, first_input)
+        return results[0] if single else results
+
+    def embed(self, inputs: Any, *, truncate: bool = False, first_input: int = 1) -> Any:
+        """A float32 vector for each text, pair or picture, by the model's own pooling."""
+        self.require("embed")
+        items, single = prediction.as_list(self, inputs)
+        vectors = prediction.embed(self, items, truncate, first_input)
+        return vectors[0] if single else vectors
+
     def evaluate(
         self,
         data: FilePath | Sequence[FilePath] | None = None,
@@ -162,6 +185,14 @@ class Model(Bundle):
             if file is not None:
                 file.writelines(one_line(text) + "\n" for text in outputs)
         return scores
+
+    def attention(self, text: Any, target: str | None = None) -> Attention:
+        """What each layer and head attends to in one text, pair or picture. It displays itself.
+
+        A translator follows `target`, or else its own translation.
+        """
+        self.require("attention")
+        return attend(self, text, target)
 
     def save(self, folder: FilePath) -> str:
         """Writes weights, config and tokenizer for `load`. Returns a sentence on the format."""

@@ -9,7 +9,17 @@ from typing import NoReturn
 
 import typer
 
-from transformer.cli import chat, evaluate, export, generate, train, translate
+from transformer.cli import (
+    attention,
+    chat,
+    embed,
+    evaluate,
+    export,
+    generate,
+    predict,
+    train,
+    translate,
+)
 from transformer.errors import RunError, Stopped, UserError
 
 app = typer.Typer(
@@ -25,6 +35,9 @@ app.command()(translate.translate)
 app.command(context_settings={"allow_extra_args": True})(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(predict.predict)
+app.command()(embed.embed)
+app.command()(attention.attention)
 app.command()(export.export)
 
 

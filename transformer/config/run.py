@@ -50,6 +50,10 @@ class DataConfig:
     is plainly causal, which fused kernels run fastest."""
     valid_fraction: Annotated[float, Meta(gt=0, lt=1)] | None = None
     """The share to hold out when there is no validation data. If left out, it suits the corpus."""
+    augment: bool = True
+    """Turn, zoom and shift each training picture a little, afresh each time."""
+    flip: bool | None = None
+    """Mirror half of the augmented pictures. If left out, only a set in colour is mirrored."""
 
 
 @dataclass(frozen=True)

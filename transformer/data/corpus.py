@@ -55,11 +55,12 @@ class _Tokenised:
     blanks: int
     sides: list[Ragged]
     key: object
+    joined: bool
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of each example's longest side."""
-        return np.maximum.reduce([side.lengths for side in self.sides])
+        """Of each example's longest side, or of all its sides if they are joined."""
+        return (np.add if self.joined else np.maximum).reduce([side.lengths for side in self.sides])
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def prepare(
     longest: int | None = None,
     documents: bool = False,
     labels: tuple[str, ...] = (),
+    joined: bool = False,
     encode: Callable[[Texts], list[Ragged]] | None = None,
 ) -> Corpus:
     """Reads, tokenises and packs the data, each through the cache, and logs the summary.
@@ -88,6 +90,7 @@ def prepare(
     `longest` is the most tokens that the model takes. With `documents`, rows are windows of
     `row_length + 1` tokens over all the text. `labels` are further fields that stay text, for
     `corpus.splits.train.column(name)`. `encode` makes the sides in the task's own way instead.
+    `joined` sides share a row's length, and only the first of them has a start token.
     """
     if longest and data.row_length and data.row_length > longest:
         raise UserError(
@@ -100,13 +103,16 @@ def prepare(
 
     def tokenised(texts: Texts, blank: Texts) -> _Tokenised:
         opened = start or documents
+        opens = {field: opened and not (joined and n) for n, field in enumerate(fields)}
         plain = (
-            tokenise(fitted, texts, field, start=opened, prefix=prefix_for(field, data.prefix))
+            tokenise(
+                fitted, texts, field, start=opens[field], prefix=prefix_for(field, data.prefix)
+            )
             for field in fields
         )
         sides = encode(texts) if encode else list(plain)
-        key = [texts.key, fields, fitted.fingerprint(), opened, data.prefix]
-        return _Tokenised(texts, len(blank), sides, key)
+        key = [texts.key, fields, fitted.fingerprint(), opened, data.prefix, joined]
+        return _Tokenised(texts, len(blank), sides, key, joined)
 
     train_tokens, valid_tokens = map(tokenised, (splits.train, splits.valid), splits.blank)
     if documents:
@@ -158,10 +164,14 @@ def _packed(split: _Tokenised, row_length: int, limit: int, truncate: bool, reme
     keep = np.flatnonzero(~too_long | truncate)
     length = min(math.ceil(lengths[keep].max() / row_length) * row_length, limit)
     rows, fingerprint = _cached_rows(
-        split, length, [limit, truncate], lambda: pack(split.sides, length, keep, truncate)
+        split,
+        length,
+        [limit, truncate],
+        lambda: pack(split.sides, length, keep, truncate, split.joined),
     )
 
     used = rows.tokens[: len(split.texts.fields)]
+    used = (min(sum(used), len(rows) * length),) if split.joined else used
     fill = " and ".join(f"{tokens / (len(rows) * length):.1%}" for tokens in used)
     lines = [
         f"{_counted(rows.examples, 'example')} in {_counted(len(rows), 'row')}"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from transformer.data.texts import Texts
 from transformer.data.tokenizers import Tokenizer, load_tokenizer, open_tokenizer, train_tokenizer
 from transformer.errors import UserError
 from transformer.report import progress
+
+Item = TypeVar("Item")
+Part = TypeVar("Part")
 
 
 def encode_side(
@@ -134,7 +138,7 @@ def tokenise(
         append_array(folder / "offsets", [0], np.int64)
         done = size = 0
         with progress(f"Tokenising {field}", len(texts)) as update:
-            for part in _on_all_cores(encode, texts.chunks(field)):
+            for part in on_all_cores(encode, texts.chunks(field)):
                 closes = opens[done + 1 : done + len(part) + 1]
                 append_array(folder / "tokens", part.tokens, dtype)
                 append_array(folder / "offsets", size + part.offsets[1:][closes], np.int64)
@@ -147,13 +151,13 @@ def tokenise(
     return Ragged(map_array(folder / "tokens", dtype), map_array(folder / "offsets", np.int64))
 
 
-def _on_all_cores(
-    encode: Callable[[list[str], int], Ragged], chunks: Iterable[list[str]]
-) -> Iterator[Ragged]:
-    """`encode(chunk, texts before it)` for each chunk, in order, reading only a little ahead."""
-    # Both tokenizer libraries release the interpreter lock, and threads are safe beside JAX.
+def on_all_cores(
+    encode: Callable[[list[Item], int], Part], chunks: Iterable[list[Item]]
+) -> Iterator[Part]:
+    """`encode(chunk, items before it)` for each chunk, in order, reading only a little ahead."""
+    # The tokenizers and Pillow release the interpreter lock, and threads are safe beside JAX.
     workers = (os.cpu_count() or 1) + 1
-    running: deque[Future[Ragged]] = deque()
+    running: deque[Future[Part]] = deque()
     first = 0
     with ThreadPoolExecutor(workers) as pool:
         for chunk in chunks:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from transformer.config import DataConfig
-from transformer.data.columns import MissingColumn, wanted_columns
+from transformer.data.columns import MissingColumn, matches, wanted_columns
 from transformer.data.examples import Example, Stream, numbered, pieces, with_labels
+from transformer.data.image_folders import open_image_folders
 from transformer.data.lines import read_blocks, read_lines
 from transformer.data.records import read_json_lines, read_parquet
 from transformer.data.tables import find_layout, read_table
@@ -56,7 +57,7 @@ def open_files(
     if not given:
         raise UserError("The list of data files is empty.")
     if "image" in fields:
-        raise UserError(f"{given[0]} is not a folder with one subfolder of images for each class.")
+        return open_image_folders(given)
     groups = [find_files(pattern) for pattern in given]
     paths = list(itertools.chain.from_iterable(groups))
     all_plain = all(file_format(path) == "text" for path in paths)
@@ -74,6 +75,25 @@ def open_files(
     columns = fields if is_aligned else wanted_columns(fields, data)
     options = (columns, data.encoding, documents, [file_format(path) for path in paths])
     return Stream(" and ".join(given), read, paths, options)
+
+
+def has_field(
+    files: str | Sequence[str], field: str, beside: tuple[str, ...], data: DataConfig
+) -> bool:
+    """Whether the files hold an optional field: a column of its name, or one more aligned file."""
+    paths = [find_files(pattern)[0] for pattern in ([files] if isinstance(files, str) else files)]
+    kinds = [file_format(path) for path in paths]
+    if not paths or (set(kinds) == {"text"} and not _has_tabs(paths[0], data.encoding)):
+        return len(paths) == len(beside) + 1
+    if kinds[0] in ("jsonl", "parquet"):
+        try:
+            _reader(paths[0], (field,), data, False)
+        except MissingColumn:
+            return False
+        return True
+    wanted = wanted_columns(beside, data)
+    header = find_layout(paths[0], kinds[0] != "csv", wanted, data.encoding).header
+    return bool(header and matches(field, [cell.strip().strip('"') for cell in header[1]]))
 
 
 def find_files(pattern: str) -> list[str]:

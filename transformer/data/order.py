@@ -24,6 +24,12 @@ def row_seeds(batch_size: int, seed: int, step: int) -> np.ndarray:
     return _scramble(first + np.arange(batch_size, dtype=np.uint64))
 
 
+def draws(seeds: np.ndarray, count: int) -> np.ndarray:
+    """`[len(seeds), count]` numbers from 0 up to 1. Each row depends on its own seed alone."""
+    first = _scramble(np.asarray(seeds).astype(np.uint64))[:, None]
+    return (_scramble(first + np.arange(count, dtype=np.uint64)) >> np.uint64(11)) / 2.0**53
+
+
 def permutation(count: int, seed: int = 0, epoch: int = 0) -> np.ndarray:
     """A shuffle of `range(count)` that is the same on every machine and version of NumPy."""
     key = _scramble(_scramble(np.array([seed], np.uint64)) + np.uint64(epoch))

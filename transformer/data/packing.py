@@ -127,17 +127,23 @@ class Rows:
 
 
 def pack(
-    sides: Sequence[Ragged], length: int, keep: np.ndarray | None = None, truncate: bool = False
+    sides: Sequence[Ragged],
+    length: int,
+    keep: np.ndarray | None = None,
+    truncate: bool = False,
+    joined: bool = False,
 ) -> Rows:
     """Packs the examples at the indices `keep`, or all, several to a row on every side at once.
 
     An example that is longer than a row is refused. With `truncate` it is cut instead, just
-    before its last token.
+    before its last token. With `joined`, all sides of a row fit in `length` together.
     """
     if len({len(side) for side in sides}) != 1:
         raise UserError(f"Sides need as many examples each, not {[len(side) for side in sides]}.")
     keep = np.arange(len(sides[0])) if keep is None else np.asarray(keep, np.int64)
     lengths = np.stack([side.lengths[keep] for side in sides], axis=1)
+    if joined:
+        lengths = lengths.sum(axis=1, keepdims=True)
     if not truncate:
         _refuse_longer(lengths.max(axis=1), keep, length)
     order, offsets = assign_rows(np.minimum(lengths, length, out=lengths), length)

@@ -1,6 +1,5 @@
 """Prepared TensorFlow Datasets, read without TensorFlow and without the network."""
 
-import io
 import json
 import os
 import re
@@ -144,11 +143,6 @@ def _check_kinds(wanted: Wanted, features: dict[str, Any], dataset: str) -> None
 
 def _value(stored: Any, feature: Any, field: str) -> Any:
     (value,) = getattr(stored, stored.WhichOneof("kind")).value
-    if field == "image":
-        from PIL import Image
-
-        image = Image.open(io.BytesIO(value)).convert("L" if feature.shape[-1] == 1 else "RGB")
-        return np.atleast_3d(np.asarray(image))
     if field == "label" and hasattr(feature, "int2str"):
         return feature.int2str(value) if value >= 0 else ""
     return value

@@ -48,12 +48,17 @@ def apply(
     segment_ids: Int[ArrayLike, "batch length"] | None = None,
     token_types: Int[ArrayLike, "batch length"] | None = None,
     *,
+    places: Int[ArrayLike, "batch places"] | None = None,
     return_maps: bool = False,
     key: Array | None = None,
 ) -> Output:
-    """Vectors for each token and each row, and the logits of `config.head`."""
+    """Vectors for each token and each row, and the logits of `config.head`.
+
+    With `places`, the head answers for these columns only: for the masked word at each, or for
+    the packed sequence that starts there.
+    """
     encoder_key, head_key = split(key, 2)
     encoded = encode(
         params, config, tokens, segment_ids, token_types, return_maps=return_maps, key=encoder_key
     )
-    return heads.apply(params, config, encoded, segment_ids, head_key)
+    return heads.apply(params, config, encoded, segment_ids, head_key, places)

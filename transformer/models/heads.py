@@ -1,5 +1,6 @@
 """What sits on an encoder: pooling, a classifier, or the masked-word predictor."""
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
@@ -29,17 +30,26 @@ def pool(
     config: ModelConfig,
     hidden: Float[Array, "batch length width"],
     segment_ids: Int[ArrayLike, "batch length"] | None = None,
-) -> Float[Array, "batch width"]:
-    """One vector for each row, from its real tokens. A row of padding gives a finite one."""
-    real = (
-        jnp.ones(hidden.shape[:2], bool) if segment_ids is None else jnp.not_equal(segment_ids, 0)
-    )
-    real = real[:, :, None]
+    places: Int[ArrayLike, "batch places"] | None = None,
+) -> Float[Array, "batch ... width"]:
+    """One vector for each row, from its real tokens. A row of padding gives a finite one.
+
+    With `places`, there is one for each packed sequence that starts at one of them.
+    """
     if config.pooling == "first":
-        return hidden[:, 0]
+        return hidden[:, 0] if places is None else _at(hidden, places)
+    ids = jnp.ones(hidden.shape[:2], int) if segment_ids is None else jnp.asarray(segment_ids)
+    members = ids[:, None, :] != 0
+    if places is not None:
+        members &= ids[:, None, :] == _at(ids[:, :, None], places)
+    sizes = members.sum(2, keepdims=True)
     if config.pooling == "max":
-        return jnp.where(real.any(1), jnp.where(real, hidden, -jnp.inf).max(1), 0)
-    return jnp.where(real, hidden, 0).sum(1) / jnp.maximum(real.sum(1), 1)
+        pooled = jnp.where(members[..., None], hidden[:, None], -jnp.inf).max(2)
+    else:
+        sums = jnp.matmul(members.astype(hidden.dtype), hidden, precision=jax.lax.Precision.HIGHEST)
+        pooled = sums / jnp.maximum(sizes, 1)
+    pooled = jnp.where(sizes > 0, pooled, 0)
+    return pooled[:, 0] if places is None else pooled
 
 
 def apply(
@@ -48,10 +58,11 @@ def apply(
     encoded: stack.Stacked,
     segment_ids: ArrayLike | None = None,
     key: Array | None = None,
+    places: ArrayLike | None = None,
 ) -> Output:
     """The model's output, given its encoder's."""
     hidden, logits = encoded.output, None
-    pooled = pool(config, hidden, segment_ids)
+    pooled = pool(config, hidden, segment_ids, None if config.head == "masked_words" else places)
     if config.head == "classifier":
         features = pooled
         if config.pooler:
@@ -59,6 +70,7 @@ def apply(
         features = dropout(features, config.dropout, key)
         logits = linear.apply(params["classifier"], config, features).astype(jnp.float32)
     if config.head == "masked_words":
+        hidden = hidden if places is None else _at(hidden, places)
         hidden = linear.apply(params["transform"], config, hidden)
         hidden = mlp.ACTIVATIONS[config.activation](hidden)
         hidden = norm.apply(params["transform_norm"], config, hidden)
@@ -66,3 +78,7 @@ def apply(
     if config.unit_vectors:
         pooled /= jnp.sqrt(jnp.maximum(jnp.square(pooled).sum(-1, keepdims=True), 1e-24))
     return Output(logits, hidden, encoded.maps, pooled)
+
+
+def _at(x: Array, places: ArrayLike) -> Array:
+    return jnp.take_along_axis(x, jnp.asarray(places)[:, :, None], axis=1)

@@ -25,11 +25,11 @@ def loss(
     key: jax.Array | None = None,
     smoothing: float = 0.0,
 ) -> tuple[jax.Array, jax.Array]:
-    """The summed cross-entropy of a batch's labels, one for each token or row, and their weight."""
+    """The summed cross-entropy of a batch's labels, for tokens or sequences, and their weight."""
     inputs = {name: x for name, x in batch.items() if name not in ("labels", "weights")}
     output = models.apply(params, config, **inputs, key=key)
     labels, weights = batch["labels"], batch.get("weights")
-    if labels.ndim == 1:
+    if config.head == "classifier" or labels.ndim == 1:
         assert output.logits is not None
         return cross_entropy(output.logits, labels, weights, smoothing)
     if weights is None:

@@ -4,11 +4,15 @@ from transformer.config import ModelConfig, RunConfig
 from transformer.errors import UserError, look_up
 from transformer.tasks import chat, language_model, translation
 from transformer.tasks.base import Task
+from transformer.tasks.encoders import classification, image_classification, masked_words
 
 TASKS: dict[str, Task] = {
     "translation": translation.TASK,
     "language_model": language_model.TASK,
     "chat": chat.TASK,
+    "masked_words": masked_words.TASK,
+    "classification": classification.TASK,
+    "image_classification": image_classification.TASK,
 }
 
 

@@ -14,7 +14,7 @@ from transformer import sharding
 from transformer.bundle import Bundle, Usage
 from transformer.config import DataConfig, DecodeConfig, ModelConfig, RunConfig
 from transformer.data.holdout import read_splits
-from transformer.data.lines import clean
+from transformer.data.lines import clean, one_line
 from transformer.data.sources import Source, open_split
 from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
@@ -156,7 +156,23 @@ def as_texts(texts: Any) -> list[str]:
 
 
 def format_scores(scores: Scores) -> str:
-    """One line for each score, for people to read."""
-    width = max(map(len, scores))
-    shown = {name: f"{x:.4f}" if isinstance(x, float) else x for name, x in scores.items()}
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items())
+    """One line for each score, for people to read. A list of records becomes a table."""
+    rows = []
+    for name, value in scores.items():
+        first, *rest = _score_lines(value)
+        rows += [[name, first], *(["", line] for line in rest)]
+    return "\n".join(_aligned(rows))
+
+
+def _score_lines(value: Any) -> list[str]:
+    if not isinstance(value, list):
+        return [f"{value:.4f}" if isinstance(value, float) else str(value)]
+    if value and isinstance(value[0], dict):
+        return _aligned([list(value[0]), *(list(record.values()) for record in value)])
+    return [", ".join(map(str, value)) or "none"]
+
+
+def _aligned(rows: list[list[Any]]) -> list[str]:
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -73,7 +73,7 @@ def train_step(
     `gradient_norm`. Under `pmap`, pass its `axis_name`.
     """
     for name, ids in batch.items():
-        if name.endswith("tokens") or (name == "labels" and ids.ndim > 1):
+        if name.endswith("tokens") or (name == "labels" and state.config.head != "classifier"):
             check_range(ids, state.config.vocab_size, "Token id")
     return _compiled(state, batch, axis_name)
 
