@@ -83,8 +83,10 @@ class Attention:
             name = "cross" if "cross" in self.maps else next(iter(self.maps))
         return figure.draw(self[name], layers, heads, token, self.image, self.grid)
 
-    def save(self, path: str | Path, layers: Sequence[int] | None = None) -> None:
-        """Writes the page to a .html file, or the figure to a .png file."""
+    def save(
+        self, path: str | Path, layers: Sequence[int] | None = None, inputs: Sequence[str] = ()
+    ) -> None:
+        """Writes the page to a .html file or the figure to a .png file, but never over `inputs`."""
         path = Path(path)
         if path.suffix.lower() == ".html":
             content = self.html(layers).encode()
@@ -94,5 +96,5 @@ class Attention:
             content = png(self.figure(layers=layers), dots_per_inch=200)
         else:
             raise UserError(f"Cannot write attention to {path}. End the name in .html or .png.")
-        with replacing(path, binary=True) as file:
+        with replacing(path, inputs, binary=True) as file:
             file.write(content)
