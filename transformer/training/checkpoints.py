@@ -1,15 +1,20 @@
 """Orbax checkpoints: `checkpoints/STEP` for the two latest steps, and for the best."""
 
 import dataclasses
+import functools
+import json
 import logging
 import secrets
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import msgspec
+from etils import epath
 from jax.sharding import Mesh
 from orbax.checkpoint import v1 as ocp
 
@@ -18,11 +23,14 @@ from transformer.config import ModelConfig
 from transformer.errors import RunError, UserError
 from transformer.params import Params
 from transformer.report import log
-from transformer.training import hosts
+from transformer.training import costs, hosts
+from transformer.training.folder import in_bucket
 from transformer.training.step import TrainState
 
 Loaded = TypeVar("Loaded")
-KEPT = 2
+Parts = dict[str, Any]
+COMMITTED = "commit_success.txt"
+"""A file system renames a finished checkpoint into place. In a bucket, this file marks it."""
 
 
 @dataclass
@@ -40,18 +48,16 @@ class Progress:
     validated_step: int | None = None
 
 
-@dataclass
-class _Metadata:
-    progress: Progress
-    checksums: dict[str, int]
-
-
 class Checkpoints:
-    """The checkpoints of one run. Only the job that holds the run's lock may save or restore."""
+    """The checkpoints of one run. Only the job that holds the run's lock may change them."""
 
-    def __init__(self, run: Any) -> None:
+    def __init__(self, run: epath.Path) -> None:
         self.folder = run / "checkpoints"
-        self._saving: tuple[int, Any] | None = None
+        self._previous: Progress | None = None
+        self._saving: Future[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._damaged: set[int] = set()
+        self._metadata = functools.cache(self._read_metadata)  # Orbax opens every array for it.
         # Orbax warns on the root logger about defaults that a user of ours cannot change.
         logging.getLogger("absl").setLevel(logging.ERROR)
 
@@ -59,50 +65,49 @@ class Checkpoints:
         """The steps that have a complete checkpoint, latest first."""
         paths = self.folder.iterdir() if self.folder.exists() else []
         numbered = (path for path in paths if path.name.isdecimal())
-        return sorted((int(path.name) for path in numbered if _committed(path)), reverse=True)
-
-    def progress(self, config: ModelConfig, mesh: Mesh) -> Progress:
-        """That of the latest checkpoint whose weights are whole."""
-        return self._latest(lambda step: self._read(step, _weights_part(config, mesh))[1])
+        complete = (path for path in numbered if not in_bucket(path) or (path / COMMITTED).exists())
+        return sorted((int(path.name) for path in complete), reverse=True)
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        """Copies the state off the devices, and leaves the writing to a background thread."""
+        """Starts a save, after which `state` may be donated. `wait` says how it went."""
         self.wait()
-        parts = _parts(state)
-        finite, checksums = sharding.fetch(_digest(parts))
-        if not finite:
-            raise diverged(progress.step)
-        metadata = _Metadata(progress, {name: int(value) for name, value in checksums.items()})
-        try:
-            response = ocp.save_checkpointables_async(
-                self.folder / str(progress.step),
-                parts,
-                custom_metadata=dataclasses.asdict(metadata),
-            )
-        except Exception as error:
-            raise _not_saved(progress.step, error) from error
-        self._saving = progress.step, response
+        parts, progress = _parts(state), dataclasses.replace(progress)
+        begin = functools.partial(self._begin, progress, _digest(parts))
+        # Between hosts, Orbax begins with collectives, which must keep their place among the steps.
+        if jax.process_count() == 1 and costs.has_room_for(parts):
+            copy = _copy(parts)
+            self._saving = self._thread.submit(lambda: self._complete(progress, begin(copy)))
+        else:
+            self._saving = self._thread.submit(self._complete, progress, begin(parts))
 
     def wait(self) -> None:
-        """Waits for the save in progress. Older checkpoints go only once it has succeeded."""
-        if self._saving is None:
-            return
-        (step, response), self._saving = self._saving, None
-        try:
-            response.result()
-        except Exception as error:
-            raise _not_saved(step, error) from error
-        if hosts.is_first():
-            self._prune()
+        """Waits for the save in progress, and raises its error if it failed."""
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, and waits for none."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def progress(self) -> Progress:
+        """That of the latest checkpoint not known to be damaged. No weights are read."""
+        return self._first_whole(self.steps(), self._metadata)[0]
 
     def restore(self, abstract: TrainState) -> tuple[TrainState, Progress]:
         """The latest checkpoint that is whole, in the shardings of `abstract`."""
+        parts, progress = self._first_whole(self.steps(), self._read, _parts(abstract))
+        self._previous = dataclasses.replace(progress)
+        if progress.best_step not in self.steps():
+            progress.best_step = progress.best_score = None
+        return _whole(abstract, parts), progress
 
-        def read(step: int) -> tuple[TrainState, Progress]:
-            parts, progress = self._read(step, _parts(abstract))
-            return _whole(abstract, parts), progress
-
-        return self._latest(read)
+    def weights(self, config: ModelConfig, mesh: Mesh, best: bool) -> tuple[Params, Progress]:
+        """The best weights that are whole, or the latest, and the progress at their step."""
+        steps = self._best_first() if best else self.steps()
+        parts, progress = self._first_whole(steps, self._read, _weights_part(config, mesh))
+        return parts["weights"], progress
 
     def clear_after(self, step: int) -> None:
         """Removes unfinished saves, and sets aside the damaged checkpoints that follow `step`."""
@@ -114,53 +119,84 @@ class Checkpoints:
                         path.rename(self.folder / f"damaged-{path.name}-{secrets.token_hex(2)}")
                 elif path.name[0].isdecimal():
                     path.rmtree()
+        self._damaged = {earlier for earlier in self._damaged if earlier <= step}
+        self._metadata.cache_clear()
         hosts.wait_for_all("checkpoints cleared")
 
-    def weights(self, config: ModelConfig, mesh: Mesh, best: bool) -> Params:
-        """The weights of the best checkpoint, or of the latest."""
+    def _begin(self, progress: Progress, digest: Any, parts: Parts) -> Any:
+        """Returns once the numbers are off the devices."""
+        finite, sums = sharding.fetch(digest)
+        if not finite:
+            raise diverged(progress.step)
+        stored = dataclasses.asdict(progress)
+        checksums = {name: int(x) for name, x in sums.items()} | {"progress": _checksum(stored)}
+        try:
+            return ocp.save_checkpointables_async(
+                self.folder / str(progress.step),
+                parts,
+                custom_metadata={"progress": stored, "checksums": checksums},
+            )
+        except Exception as error:
+            raise _not_saved(progress.step, error) from error
 
-        def read(step: int) -> Params:
-            chosen = self._metadata(step).progress.best_step if best else None
-            return self._read(step if chosen is None else chosen, _weights_part(config, mesh))[0][
-                "weights"
-            ]
+    def _complete(self, progress: Progress, response: Any) -> None:
+        """Older checkpoints go only once the new one is whole."""
+        try:
+            response.result()
+        except Exception as error:
+            raise _not_saved(progress.step, error) from error
+        kept, self._previous = [progress, self._previous or progress], progress
+        if hosts.is_first():
+            for step in set(self.steps()) - {x for k in kept for x in (k.step, k.best_step)}:
+                _remove(self.folder / str(step))
 
-        return self._latest(read)
-
-    def _metadata(self, step: int) -> _Metadata:
+    def _read_metadata(self, step: int) -> tuple[Progress, dict[str, int]]:
         stored = ocp.checkpointables_metadata(self.folder / str(step)).custom_metadata
-        return msgspec.convert(stored, _Metadata)
+        progress, checksums = msgspec.convert(stored["progress"], Progress), stored["checksums"]
+        if _checksum(stored["progress"]) != checksums["progress"] or progress.step != step:
+            raise ValueError("its metadata is not what was saved")
+        return progress, checksums
 
-    def _read(self, step: int, abstract: dict[str, Any]) -> tuple[dict[str, Any], Progress]:
-        metadata = self._metadata(step)
-        parts = ocp.load_checkpointables(self.folder / str(step), abstract)
-        checksums = sharding.fetch(_digest(parts))[1]
-        if any(metadata.checksums[name] != checksums[name] for name in abstract):
+    def _read(self, step: int, abstract: Parts) -> tuple[Parts, Progress]:
+        progress, checksums = self._metadata(step)
+        context = ocp.Context()
+        if jax.process_count() > 1:
+            # Without Orbax's barriers, where the others would wait for a host whose shard is bad.
+            context.multiprocessing.active_processes = {jax.process_index()}
+        with hosts.failing_together(), context:
+            parts = ocp.load_checkpointables(self.folder / str(step), abstract)
+        sums = sharding.fetch(_digest(parts))[1]
+        if any(checksums[name] != sums[name] for name in abstract):
             raise ValueError("its numbers are not those that were saved")
-        return parts, metadata.progress
+        return parts, progress
 
-    def _latest(self, read: Callable[[int], Loaded]) -> Loaded:
+    def _best_first(self) -> Iterator[int]:
         steps = self.steps()
         for step in steps:
-            try:
-                return read(step)
-            except Exception as error:
-                if "RESOURCE_EXHAUSTED" in str(error):
-                    raise
-                reason = str(error).partition("\n")[0][:200]
-                log.warning(f"The checkpoint of step {step} is damaged, and is skipped: {reason}")
-        found = "no checkpoint that can be read" if steps else "no checkpoint yet"
-        raise UserError(f"{self.folder.parent} has {found}.")
+            found = self._unless_damaged(self._metadata, step)
+            if found and found[0].best_step is not None:
+                yield found[0].best_step
+        yield from steps
 
-    def _prune(self) -> None:
-        steps = self.steps()
-        keep = {*steps[:KEPT], *(self._best_step(step) for step in steps[:KEPT])}
-        for step in set(steps) - keep:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-            (self.folder / str(step)).rename(self.folder / f"{step}.deleted").rmtree()
+    def _first_whole(self, steps: Iterable[int], read: Callable[..., Loaded], *rest: Any) -> Loaded:
+        for step in steps:
+            if (found := self._unless_damaged(read, step, *rest)) is not None:
+                return found
+        cause = "no checkpoint that can be read" if self._damaged else "no checkpoint yet"
+        raise UserError(f"{self.folder.parent} has {cause}.")
 
-    def _best_step(self, step: int) -> int | None:
-        return self._metadata(step).progress.best_step
+    def _unless_damaged(self, read: Callable[..., Loaded], step: int, *rest: Any) -> Loaded | None:
+        if step in self._damaged:
+            return None
+        try:
+            return read(step, *rest)
+        except Exception as error:
+            if costs.is_out_of_memory(error):
+                raise
+            self._damaged.add(step)
+            reason = str(error).partition("\n")[0][:200]
+            log.warning(f"The checkpoint of step {step} is damaged, and is skipped: {reason}")
+            return None
 
 
 def validated_weights(state: TrainState) -> Params:
@@ -181,12 +217,20 @@ def _not_saved(step: int, error: Exception) -> RunError:
     return RunError(f"Saving step {step} failed, and earlier checkpoints are intact: {error}")
 
 
-def _committed(path: Any) -> bool:
-    """A file system renames a finished checkpoint into place. A bucket cannot, and marks it."""
-    return "://" not in str(path) or (path / "commit_success.txt").exists()
+def _remove(path: epath.Path) -> None:
+    """It first stops being a checkpoint, so that a kill cannot leave half of one."""
+    if in_bucket(path):
+        (path / COMMITTED).unlink()
+    else:
+        path = path.rename(path.parent / f"{path.name}.deleted")
+    path.rmtree()
 
 
-def _weights_part(config: ModelConfig, mesh: Mesh) -> dict[str, Any]:
+def _checksum(stored: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(stored, sort_keys=True).encode())
+
+
+def _weights_part(config: ModelConfig, mesh: Mesh) -> Parts:
     specs = models.spec(config)
     abstract = jax.tree.map(
         lambda spec, placement: jax.ShapeDtypeStruct(spec.shape, jnp.float32, sharding=placement),
@@ -200,21 +244,26 @@ def _rest(state: TrainState) -> TrainState:
     return state.replace(**{"params" if state.average is None else "average": None})
 
 
-def _parts(state: TrainState) -> dict[str, Any]:
+def _parts(state: TrainState) -> Parts:
     """`weights` apart from the rest, so that using a model reads nothing else."""
     leaves = jax.tree.leaves_with_path(_rest(state))
     rest = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
     return {"weights": validated_weights(state), "training": rest}
 
 
-def _whole(abstract: TrainState, parts: dict[str, Any]) -> TrainState:
+def _whole(abstract: TrainState, parts: Parts) -> TrainState:
     leaves = [parts["training"][name] for name in _parts(abstract)["training"]]
     rest = jax.tree.unflatten(jax.tree.structure(_rest(abstract)), leaves)
     return rest.replace(**{"params" if abstract.average is None else "average": parts["weights"]})
 
 
 @jax.jit
-def _digest(parts: dict[str, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
+def _copy(parts: Parts) -> Parts:
+    return jax.tree.map(jnp.copy, parts)
+
+
+@jax.jit
+def _digest(parts: Parts) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Whether all numbers are finite, and each part's sum of bits, the same on any mesh."""
     finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(parts)]).all()
     return finite, {

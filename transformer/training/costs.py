@@ -22,6 +22,8 @@ PEAK_FLOPS = {
     "TPU v6": 918e12,
 }
 """Dense bfloat16 operations a second, from the makers' data sheets. The first match counts."""
+USABLE_MEMORY = 0.8
+"""The share of a device's memory to count on, because what is free may be in pieces."""
 
 
 def peak_flops() -> float | None:
@@ -51,13 +53,14 @@ def step_flops(config: ModelConfig, batch: Batch) -> float:
     for path, spec in jax.tree.leaves_with_path(specs):
         names = [part.key for part in path]
         looked_up = {"embedding", "positions", "token_types", "class_token"} & set(names)
-        predicts = names[0] == "embedding" and config.tie_embeddings and batch["labels"].ndim > 1
+        predicts = names[0] == "embedding" and config.tie_embeddings and config.head != "classifier"
         if len(spec.shape) == 2 and (predicts or not looked_up):
             on_source = names[0] == "encoder" or names[-3:-1] in (
                 ["cross", "key"],
                 ["cross", "value"],
             )
-            flops += 6.0 * math.prod(spec.shape) * (source if on_source else target).sum()
+            met = source if on_source else batch["weights"] if "places" in batch else target
+            flops += 6.0 * math.prod(spec.shape) * met.sum()
     if config.family != "recurrent":
         encoder, decoder = "encoder" in specs, "decoder" in specs
         pairs = encoder * config.encoder_layers * (source**2).sum()
@@ -70,6 +73,20 @@ def bytes_on_a_device(tree: Any) -> int:
     """The memory that a tree of sharded arrays, real or abstract, takes on one device."""
     leaves = jax.tree.leaves(tree)
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
+def has_room_for(tree: Any) -> bool:
+    """Whether each device could hold a copy of its shards, on top of the most that it has used."""
+    needed = bytes_on_a_device(tree)
+    return all(
+        not stats or stats["peak_bytes_in_use"] + needed < USABLE_MEMORY * stats["bytes_limit"]
+        for stats in (device.memory_stats() for device in jax.local_devices())
+    )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether XLA could not allocate. The type of its error depends on where that happened."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
 def _segment_sizes(tokens: np.ndarray, segment_ids: np.ndarray | None) -> np.ndarray:

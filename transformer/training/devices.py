@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -95,7 +95,7 @@ class MeshStep:
             for name, x in share.items()
         }
 
-    def feed(self, split: Split, config: RunConfig, steps: range) -> Iterator[Batch]:
+    def feed(self, split: Split, config: RunConfig, steps: range) -> Generator[Batch]:
         """The batch of each step, made and sent ahead in a thread. A host reads only its rows."""
         size, seed = config.train.batch_size, config.train.seed
         slices = self.rows.addressable_devices_indices_map((size,)).values()
@@ -113,22 +113,21 @@ class PmapStep(MeshStep):
 
     def __init__(self, mesh: Mesh, placements: Any) -> None:
         super().__init__(mesh, placements)
-        self.mapped = jax.pmap(
-            functools.partial(update, axis_name="devices"), "devices", donate_argnums=0
-        )
+        step = functools.partial(update, axis_name="devices")
+        self.mapped = jax.pmap(step, "devices", devices=list(mesh.devices.flat), donate_argnums=0)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
         state, metrics = self.mapped(state, batch)
         return state, jax.tree.map(_first_copy, metrics)
 
     def spread(self, state: TrainState) -> TrainState:
-        return jax_utils.replicate(sharding.fetch(state))
+        return jax_utils.replicate(sharding.fetch(state), self.mesh.local_devices)
 
     def collect(self, state: TrainState) -> TrainState:
         return sharding.place(jax.tree.map(lambda x: np.asarray(_first_copy(x)), state), self.mesh)
 
     def place(self, share: Batch, rows: int) -> Batch:
-        devices = jax.local_device_count()
+        devices = len(self.mesh.local_devices)
         return {name: x.reshape(devices, -1, *x.shape[1:]) for name, x in share.items()}
 
 
@@ -139,7 +138,7 @@ def _first_copy(x: jax.Array) -> jax.Array:
     return x.addressable_data(0).reshape(x.shape[1:])
 
 
-def _ahead(make: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
+def _ahead(make: Callable[[int], Batch], steps: range) -> Generator[Batch]:
     with ThreadPoolExecutor(1) as pool:
         coming = collections.deque(pool.submit(make, step) for step in steps[:PREFETCH])
         for step in steps:

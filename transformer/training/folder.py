@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import fsspec
 import msgspec
 from etils import epath
 
@@ -19,6 +20,7 @@ from transformer.training import hosts
 RECORD = "run.json"
 CONFIG = "config.yaml"
 SCORES = "scores.json"
+CURVE = "loss.png"
 LOCK = ".lock"
 
 
@@ -43,7 +45,16 @@ class Record:
 def locate(name: str | os.PathLike[str]) -> epath.Path:
     """An absolute path, or a bucket's address."""
     name = os.fspath(name)
-    return epath.Path(name if "://" in name else Path(name).expanduser().resolve())
+    if not in_bucket(name):
+        return epath.Path(Path(name).expanduser().resolve())
+    # gcsfs would keep its listings for ever, and miss what Orbax and the other hosts write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(name)
+
+
+def in_bucket(path: str | os.PathLike[str]) -> bool:
+    """Whether it is an address, where nothing can be locked, appended to or renamed at once."""
+    return "://" in os.fspath(path)
 
 
 def is_run(folder: epath.Path) -> bool:
@@ -57,18 +68,22 @@ def claimed(folder: epath.Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if hosts.is_first():
             _refuse_strangers(folder)
-            if "://" not in str(folder):
+            if not in_bucket(folder):
                 _lock(folder, stack)
         hosts.wait_for_all("run folder claimed")
         yield
 
 
 def _refuse_strangers(folder: epath.Path) -> None:
-    if not folder.exists() or is_run(folder):
+    if not folder.exists():
         return
     if not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a new folder.")
-    others = sorted({path.name for path in folder.iterdir()} - {LOCK, f"{RECORD}.partial"})
+    if is_run(folder):
+        _read_record(folder)  # Other tools write a run.json too.
+        return
+    names = {path.name for path in folder.iterdir() if path != folder}
+    others = sorted(names - {LOCK, f"{RECORD}.partial"})
     if others:
         raise UserError(
             f"{folder} is not a run folder, and holds other files, such as {others[0]}. "
@@ -95,27 +110,45 @@ def _lock(folder: epath.Path, stack: contextlib.ExitStack) -> None:
 
 
 def write(folder: epath.Path, record: Record, bundle: Bundle, resuming: bool) -> None:
-    """Stores the record, the resolved config and the model's description."""
+    """Stores the record, the resolved config and the model's description.
+
+    The test scores and the loss curve go first, because they belong to the record before it.
+    """
     hosts.wait_for_all("run folder read")
     if hosts.is_first():
         folder.mkdir(parents=True, exist_ok=True)
+        for name in (SCORES, CURVE):
+            if (folder / name).exists():
+                (folder / name).unlink()
         write_whole(folder / RECORD, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-        (folder / SCORES).unlink(missing_ok=True)
         write_whole(folder / CONFIG, loading.dump_yaml(record.config).encode())
         # The tokenizer is written in place, which is safe only before there are weights to lose.
         describe(folder, bundle.config, bundle.tokenizer, bundle.usage, keep_tokenizer=resuming)
+    hosts.wait_for_all("run folder written")
 
 
 def read(folder: epath.Path) -> tuple[Record, Bundle]:
     """The record, and the model without its weights."""
     config, tokenizer, usage = read_description(folder)
-    try:
-        record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
-    except msgspec.DecodeError as error:
-        raise UserError(f"{folder / RECORD} is damaged: {error}") from error
-    return record, Bundle({}, config, tokenizer, usage)
+    return _read_record(folder), Bundle({}, config, tokenizer, usage)
 
 
 def read_config(folder: epath.Path) -> RunConfig:
     """The config that the run was last trained with."""
-    return loading.build(read(folder)[0].config)
+    return loading.build(_read_record(folder).config)
+
+
+def _read_record(folder: epath.Path) -> Record:
+    try:
+        stored = msgspec.json.decode((folder / RECORD).read_bytes(), type=dict)
+        if msgspec.convert(stored.get("format", FORMAT), int) > FORMAT:
+            raise UserError(
+                f"{folder} has format {stored['format']}, and this release reads formats up to "
+                f"{FORMAT}. Upgrade the package."
+            )
+        return msgspec.convert(stored, Record)
+    except msgspec.DecodeError as error:
+        raise UserError(
+            f"{folder / RECORD} is damaged, or is another program's: {error}. "
+            "Restore it, or give --out a new folder."
+        ) from error

@@ -1,6 +1,7 @@
 """Joining the other hosts of a job, and stopping together with them."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -12,8 +13,11 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from transformer.errors import UserError
+from transformer.errors import RunError, UserError
 from transformer.report import log
+
+_polls = itertools.count(1)
+"""JAX stops the hosts at the latest poll plus one, so polls are not numbered by resumed steps."""
 
 
 def launch_options(environment: Mapping[str, str], detect: bool = False) -> dict[str, Any] | None:
@@ -80,7 +84,20 @@ def wait_for_all(name: str) -> None:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], int | None]]:
+def failing_together() -> Iterator[None]:
+    """If the block fails on any host it fails on all, so that they go on to do the same."""
+    succeeded = False
+    try:
+        yield
+        succeeded = True
+    finally:
+        everywhere = jax.process_count() == 1 or multihost_utils.process_allgather(succeeded).all()
+    if not everywhere:
+        raise RunError("it failed on another host")
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int | None]]:
     """Yields a function to call at each step, which gives the signal that asks us to stop, if any.
 
     All hosts get it at the same step. A second Ctrl-C interrupts at once.
@@ -95,8 +112,8 @@ def stop_requests() -> Iterator[Callable[[int], int | None]]:
         if together:
             signal.raise_signal(signal.SIGTERM)
 
-    def requested(step: int) -> int | None:
-        if together and not multihost_utils.reached_preemption_sync_point(step):
+    def requested() -> int | None:
+        if together and not multihost_utils.reached_preemption_sync_point(next(_polls)):
             return None
         return received[0] if received else signal.SIGTERM if together else None
 

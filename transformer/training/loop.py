@@ -4,13 +4,13 @@ import collections
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from etils import epath
 
 from transformer.config import TrainConfig
-from transformer.errors import Stopped
+from transformer.errors import RunError, Stopped
 from transformer.report import log, progress
 from transformer.tasks.base import mean_loss
 from transformer.training import costs, hosts
@@ -26,70 +26,88 @@ PROFILED_STEPS = 5
 
 
 def is_finished(train: TrainConfig, steps: int, so_far: Progress) -> bool:
-    """Whether a run has made all its steps, or has run out of patience."""
-    return so_far.step >= steps or so_far.stale >= (train.patience or math.inf)
+    """Whether a run has made all its steps and validated the last, or has run out of patience."""
+    complete = so_far.step >= steps and so_far.validated_step == so_far.step
+    return complete or so_far.stale >= (train.patience or math.inf)
 
 
 class Loop:
     """Trains from `so_far` to the end of the plan, and keeps `so_far` up to date."""
 
     def __init__(
-        self, trainer: Trainer, folder: epath.Path, so_far: Progress, metrics: MetricsLog
+        self, trainer: Trainer, checkpoints: Checkpoints, so_far: Progress, metrics: MetricsLog
     ) -> None:
-        self.trainer, self.folder, self.so_far, self.metrics = trainer, folder, so_far, metrics
+        self.trainer, self.checkpoints = trainer, checkpoints
+        self.so_far, self.metrics = so_far, metrics
         self.train, self.steps = trainer.config.train, trainer.plan.steps
-        self.checkpoints = Checkpoints(folder)
         self.unread: collections.deque[tuple[int, Any]] = collections.deque()
         self.speed = _Speedometer(trainer.flops)
         self.status = ""
 
     def run(self, state: TrainState) -> None:
-        """Consumes `state`. However it ends, a save in progress is completed first."""
-        trainer, so_far, train = self.trainer, self.so_far, self.train
-        validate_every = train.validate_every or math.ceil(self.steps / VALIDATIONS)
-        first = so_far.step + 1
-        profiled = range(first, self.steps + 1)[2:][:PROFILED_STEPS] or range(first, first + 1)
-        batches = trainer.step.feed(
-            trainer.plan.prepared.train, trainer.config, range(so_far.step, self.steps)
-        )
-        with contextlib.ExitStack() as stack:
-            stop_requested = stack.enter_context(hosts.stop_requests())
-            stack.callback(self.checkpoints.wait)
-            trace = stack.enter_context(contextlib.ExitStack())
-            show = stack.enter_context(progress("Training", self.steps, so_far.step))
-            if trainer.config.init_from and so_far.validated_step is None and so_far.step == 0:
-                self._validate(state)
-                self.checkpoints.save(state, so_far)
-            state = trainer.step.spread(state)
+        """Consumes `state`. A save in progress is completed first, unless a host may be gone."""
+        with hosts.stop_requests() as stop_requested:
+            try:
+                if self.trainer.config.init_from and self.so_far == Progress():
+                    self._save(state, validating=True)
+                state = self.trainer.step.spread(state)
+                signal = self._train(state, stop_requested)
+            except BaseException as error:
+                if jax.process_count() == 1 or isinstance(error, RunError):
+                    self.checkpoints.wait()
+                raise
+            self.checkpoints.wait()
+        step = self.so_far.step
+        if signal:
+            raise Stopped(signal, f"Saved step {step:,}. Run the command again to resume.")
+        if step < self.steps:
+            stale = self.so_far.stale
+            log.info(f"Stopped early: no better {self.train.best_by} in {stale} validations.")
 
-            for step, batch in enumerate(batches, first):
-                if train.profile and step == profiled[0]:
-                    trace.enter_context(jax.profiler.trace(str(self.folder / "profile")))
+    def _train(self, state: TrainState, stop_requested: Callable[[], int | None]) -> int | None:
+        """Returns the signal that stopped it, if one did."""
+        trainer, train, done = self.trainer, self.train, self.so_far.step
+        validate_every = train.validate_every or math.ceil(self.steps / VALIDATIONS)
+        coming = range(done + 1, self.steps + 1)
+        profiled = (coming[2:] or coming)[:PROFILED_STEPS] if train.profile else range(0)
+        feed = trainer.step.feed(
+            trainer.plan.prepared.train, trainer.config, range(done, self.steps)
+        )
+        with (
+            contextlib.closing(feed) as batches,
+            contextlib.ExitStack() as trace,
+            progress("Training", self.steps, done) as show,
+        ):
+            for step, batch in zip(coming, batches, strict=True):
+                if step in profiled[:1]:
+                    folder = self.checkpoints.folder.parent / "profile"
+                    trace.enter_context(jax.profiler.trace(str(folder)))
                 state, metrics = trainer.step(state, batch)
                 self.unread.append((step, metrics))
-                if step == first or (train.profile and step == profiled[-1]):
+                if step == coming[0] or step in profiled[-1:]:
                     self._read_metrics(leave=0)
-                    trace.close()
+                    if step in profiled[-1:]:
+                        trace.close()
                     self.speed.pause(discard=True)
 
-                signal = stop_requested(step)
+                self.checkpoints.check()
+                signal = stop_requested()
                 validating = step % validate_every == 0 or step == self.steps
                 saving = validating or signal or step % train.checkpoint_every == 0
                 self._read_metrics(leave=0 if saving else LAG)
                 show(step, self.status)
                 if saving:
-                    whole = trainer.step.collect(state)
-                    if validating:
-                        self._validate(whole)
-                    self.checkpoints.save(whole, so_far)
-                    self.speed.pause()
-                if signal:
-                    self.checkpoints.wait()
-                    raise Stopped(signal, f"Saved step {step}. Run the command again to resume.")
-                if validating and is_finished(train, self.steps, so_far):
+                    self._save(trainer.step.collect(state), validating)
+                if signal or (validating and is_finished(train, self.steps, self.so_far)):
                     break
-        if so_far.step < self.steps:
-            log.info(f"Stopped early: no better {train.best_by} in {so_far.stale} validations.")
+        return signal
+
+    def _save(self, state: TrainState, validating: bool) -> None:
+        if validating:
+            self._validate(state)
+        self.metrics.flush()
+        self.checkpoints.save(state, self.so_far)
+        self.speed.pause()
 
     def _read_metrics(self, leave: int) -> None:
         so_far = self.so_far

@@ -1,17 +1,21 @@
 """`metrics.jsonl`, TensorBoard events and the loss curve."""
 
 import contextlib
+import io
 import json
 import math
+import struct
+import time
 from typing import Any
 
 from etils import epath
 
 from transformer.bundle import write_whole
 from transformer.training import hosts
+from transformer.training.folder import CURVE, in_bucket
 
 METRICS = "metrics.jsonl"
-CURVE = "loss.png"
+UPLOAD_SECONDS = 30.0
 
 
 def read_metrics(folder: Any) -> list[dict[str, Any]]:
@@ -24,43 +28,69 @@ def read_metrics(folder: Any) -> list[dict[str, Any]]:
     return lines
 
 
-class MetricsLog(contextlib.AbstractContextManager):
+class MetricsLog:
     """Writes each line at once, on the first host. Earlier lines past `step` are dropped."""
 
     def __init__(self, folder: epath.Path, step: int | None) -> None:
-        self.folder, self.events = folder, None
+        self.files: list[_Growing] = []
         if hosts.is_first():
-            from tensorboardX import SummaryWriter
-
-            self.lines = [x for x in read_metrics(folder) if step is not None and x["step"] <= step]
-            self._rewrite()
-            purge = 0 if step is None else step + 1
-            self.events = SummaryWriter(
-                str(folder / "tensorboard"), purge_step=purge, flush_secs=10
-            )
+            first = 0 if step is None else step + 1
+            kept = b"".join(_json(line) for line in read_metrics(folder) if line["step"] < first)
+            # A session's start makes TensorBoard drop what older files hold from this step on.
+            opening = _event(file_version="brain.Event:2")
+            opening += _event(step=first, session_log={"status": "START"})
+            events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+            self.files = [_Growing(folder / METRICS, kept), _Growing(events, opening)]
 
     def write(self, step: int, values: dict[str, float]) -> None:
         """Adds one line."""
-        if self.events is None:
-            return
-        line = {"step": step} | {name: x for name, x in values.items() if math.isfinite(x)}
-        self.lines.append(line)
-        if "://" in str(self.folder):
-            self._rewrite()  # A bucket's objects cannot be appended to.
+        if self.files:
+            lines, events = self.files
+            lines.add(_json({"step": step} | {k: x for k, x in values.items() if math.isfinite(x)}))
+            scalars = [{"tag": name, "simple_value": x} for name, x in values.items()]
+            events.add(_event(step=step, summary={"value": scalars}))
+
+    def flush(self) -> None:
+        """Uploads what a bucket does not have yet. Call it before a checkpoint."""
+        for file in self.files:
+            file.flush()
+
+
+class _Growing:
+    """A file to append to. A bucket's object can only be replaced, and not many times a second."""
+
+    def __init__(self, path: epath.Path, content: bytes) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content)
+        self.path, self.content, self.uploaded = path, bytearray(content), time.monotonic()
+
+    def add(self, more: bytes) -> None:
+        if in_bucket(self.path):
+            self.content += more
+            if time.monotonic() - self.uploaded > UPLOAD_SECONDS:
+                self.flush()
         else:
-            with (self.folder / METRICS).open("a") as file:
-                file.write(json.dumps(line) + "\n")
-        for name, value in values.items():
-            self.events.add_scalar(name, value, step)
+            with self.path.open("ab") as file:
+                file.write(more)
 
-    def __exit__(self, *_: object) -> None:
-        if self.events is not None:
-            self.events.close()
+    def flush(self) -> None:
+        if in_bucket(self.path):
+            self.path.write_bytes(bytes(self.content))
+            self.uploaded = time.monotonic()
 
-    def _rewrite(self) -> None:
-        write_whole(
-            self.folder / METRICS, "".join(json.dumps(x) + "\n" for x in self.lines).encode()
-        )
+
+def _json(line: dict[str, Any]) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def _event(**fields: Any) -> bytes:
+    """One TFRecord. tensorboardX's own writer is a thread, whose death on a full disk hangs us."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = Event(wall_time=time.time(), **fields).SerializeToString()
+    size = struct.pack("<Q", len(event))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, event))
 
 
 def draw_curve(folder: epath.Path) -> None:
@@ -79,5 +109,6 @@ def draw_curve(folder: epath.Path) -> None:
     axes.set(xlabel="step", ylabel="loss (nats)")
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
-    with (folder / CURVE).open("wb") as file:
-        figure.savefig(file, format="png")
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    write_whole(folder / CURVE, picture.getvalue())

@@ -30,12 +30,13 @@ RESUMABLE = (
     ),
     *(f"train.{key}" for key in ("steps", "epochs", "patience", "microbatches", "profile")),
     *(f"train.{key}" for key in ("log_every", "validate_every", "checkpoint_every")),
-    "init_from",
     "data.",
     "decode.",
     "parallel.",
 )
 """Keys, or whole sections, that may change on resume. The data must still give the same rows."""
+AFTER_TRAINING = ("data", "decode")
+"""The sections that still matter to a finished run."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def begin(settings: Settings, parent: Bundle | None) -> Plan:
             hint = " Set tokenizer.vocab_size instead." if key == "model.vocab_size" else ""
             raise UserError(f"{key} follows from the data, which makes it {value}.{hint}")
     if parent:
-        inherited = merge(inherited, {"optimizer": _gentler(config)})
+        inherited = merge(inherited, {"optimizer": _gentler(config), "init_from": config.init_from})
         config = resolve(settings, prepared.defaults, inherited, prepared.facts)
     record = Record(
         config=_stored(config),
@@ -116,7 +117,7 @@ def begin(settings: Settings, parent: Bundle | None) -> Plan:
     return Plan(config, prepared, record)
 
 
-def revise(settings: Settings, record: Record) -> tuple[RunConfig, list[str]]:
+def revise(settings: Settings, record: Record) -> tuple[RunConfig, dict[str, str]]:
     """The config for resuming, and what it changes. A change that breaks the run is refused."""
     config = resolve(settings, record.defaults, record.inherited, record.facts)
     before = flatten(loading.to_settings(loading.build(record.config)))
@@ -129,7 +130,7 @@ def revise(settings: Settings, record: Record) -> tuple[RunConfig, list[str]]:
     refused = [change for key, change in changes.items() if not key.startswith(RESUMABLE)]
     if refused:
         raise _cannot_resume("these settings differ", "\n  ".join(["", *refused]))
-    return config, list(changes.values())
+    return config, changes
 
 
 def resume(settings: Settings, record: Record, described: Bundle) -> Plan:
@@ -137,22 +138,34 @@ def resume(settings: Settings, record: Record, described: Bundle) -> Plan:
     config, changes = revise(settings, record)
     prepared = _prepare(provisional(settings, record.inherited), described)
     _refuse_other_data(record, prepared)
-    for change in changes:
+    for change in changes.values():
         log.info(f"Changed {change}")
     return Plan(config, prepared, dataclasses.replace(record, config=_stored(config)))
 
 
-def check_finished(
-    settings: Settings, record: Record, described: Bundle, changes: list[str]
-) -> None:
-    """Keeps a finished run from passing for one on other data. Its own data may be gone."""
+def amend_finished(settings: Settings, record: Record, described: Bundle) -> Record:
+    """A finished run's record, with the changes that still matter. The others are reported.
+
+    It keeps the run from passing for one on other data. Its own data may be gone.
+    """
+    config, changes = revise(settings, record)
     try:
         prepared = _prepare(provisional(settings, record.inherited), described)
     except UserError:
-        if any(change.startswith("data.") for change in changes):
+        if any(key.startswith("data.") and key != "data.test" for key in changes):
             raise
-        return
-    _refuse_other_data(record, prepared)
+    else:
+        _refuse_other_data(record, prepared)
+    applied = [key for key in changes if key.startswith(AFTER_TRAINING)]
+    for key, change in changes.items():
+        log.info(
+            f"Changed {change}" if key in applied else f"No effect on a finished run: {change}"
+        )
+    if not applied:
+        return record
+    stored = _stored(config)
+    sections = {name: stored[name] for name in AFTER_TRAINING}
+    return dataclasses.replace(record, config=record.config | sections)
 
 
 def _refuse_other_data(record: Record, prepared: Prepared) -> None:
@@ -196,6 +209,12 @@ def _inherit(settings: Settings, parent: Bundle) -> dict[str, Any]:
     architecture = loading.to_settings(parent.config)
     for key in (*TUNABLE_MODEL_KEYS, "head", "classes"):
         del architecture[key]
+    if (
+        resolve(settings, (), {"model": architecture}).model.head
+        == "classifier"
+        != parent.config.head
+    ):
+        del architecture["pooler"], architecture["pooling"]  # The task chooses a new head's.
     own = loading.to_settings(resolve(settings, (), {"model": architecture}).model)
     for key, value in architecture.items():
         if own[key] != value and key not in HEAD_KEYS:

@@ -2,20 +2,22 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Iterator
 
 import jax
 from etils import epath
 
 from transformer import sharding, tasks
-from transformer.bundle import Bundle
+from transformer.bundle import Bundle, write_whole
 from transformer.config import ModelConfig
 from transformer.config.loading import Settings
 from transformer.data.sources import open_split
 from transformer.errors import UserError
 from transformer.report import log
+from transformer.tasks.base import Evaluation, Scores, format_scores
+from transformer.training import costs, hosts, plan
 from transformer.training import folder as folders
-from transformer.training import hosts, plan
 from transformer.training.checkpoints import Checkpoints, Progress
 from transformer.training.loop import Loop, is_finished
 from transformer.training.metrics import MetricsLog, draw_curve
@@ -32,46 +34,100 @@ def new_trainer(settings: Settings, load: Loader) -> tuple[Trainer, Bundle | Non
 
 
 def train(settings: Settings, folder: epath.Path, load: Loader) -> Bundle:
-    """Trains in `folder` to the end. Returns the best model."""
+    """Trains in `folder` to the end, from its latest checkpoint if any. Returns the best model."""
     with folders.claimed(folder), explaining_memory():
         checkpoints = Checkpoints(folder)
         resuming = folders.is_run(folder) and bool(checkpoints.steps())
-        if resuming:
-            record, described = folders.read(folder)
-            config, changes = plan.revise(settings, record)
-            so_far = checkpoints.progress(config.model, sharding.make_mesh())
-            if is_finished(config.train, plan.total_steps(config, record.rows), so_far):
-                plan.check_finished(settings, record, described, changes)
-                log.info(
-                    f"The run in {folder} is finished, at step {so_far.step:,}. To go on, raise "
-                    "train.steps, train.epochs or train.patience."
-                )
-                return open_run(folder, config=config.model)
-            trainer = Trainer(plan.resume(settings, record, described))
-            state, so_far = checkpoints.restore(trainer.abstract)
-        else:
-            trainer, parent = new_trainer(settings, load)
-            state, so_far = trainer.initial_state(parent), Progress()
-            del parent
-
-        log.info(trainer.describe())
-        if resuming:
-            rate = trainer.learning_rate(so_far.step + 1)
-            log.info(f"Resuming after step {so_far.step:,}, with a learning rate of {rate:.3g}.")
-        folders.write(folder, trainer.plan.record, trainer.bundle({}), resuming)
-        checkpoints.clear_after(so_far.step)
-        with MetricsLog(folder, so_far.step if resuming else None) as metrics:
-            Loop(trainer, folder, so_far, metrics).run(state)
-        del state
-        if hosts.is_first():
+        best = _finished(settings, folder, checkpoints) if resuming else None
+        if best is None:
+            best = _train(settings, folder, checkpoints, None if resuming else load)
+        # Whichever of these a kill prevented is made up for when the command is run again.
+        if hosts.is_first() and not (folder / folders.CURVE).exists():
             draw_curve(folder)
-        hosts.wait_for_all("training ended")
-
-        best = trainer.bundle(checkpoints.weights(trainer.model, trainer.mesh, best=True))
-        log.info(f"The best weights are those of step {so_far.best_step:,}, in {folder}.")
-        if samples := trainer.plan.prepared.samples(best):
-            log.info(f"Samples:\n{samples}")
+        if not (folder / folders.SCORES).exists():
+            _store_scores(folder, _test_scores(settings, folder, best))
         return best
+
+
+def _train(
+    settings: Settings, folder: epath.Path, checkpoints: Checkpoints, load: Loader | None
+) -> Bundle:
+    """Resumes if there is no `load`."""
+    if load is None:
+        trainer = Trainer(plan.resume(settings, *folders.read(folder)))
+        log.info(trainer.describe())
+        state, so_far = checkpoints.restore(trainer.abstract)
+        if so_far.step >= trainer.plan.steps:
+            raise UserError(
+                f"The run is at step {so_far.step:,}, and this asks for {trainer.plan.steps:,}. "
+                f"To end it now, set train.steps={so_far.step + 1}."
+            )
+        rate = trainer.learning_rate(so_far.step + 1)
+        log.info(f"Resuming after step {so_far.step:,}, with a learning rate of {rate:.3g}.")
+    else:
+        trainer, parent = new_trainer(settings, load)
+        log.info(trainer.describe())
+        state, so_far = trainer.initial_state(parent), Progress()
+        del parent
+
+    folders.write(folder, trainer.plan.record, trainer.bundle({}), resuming=load is None)
+    checkpoints.clear_after(so_far.step)
+    metrics = MetricsLog(folder, so_far.step if load is None else None)
+    Loop(trainer, checkpoints, so_far, metrics).run(state)
+    del state
+    hosts.wait_for_all("training ended")
+
+    weights, chosen = checkpoints.weights(trainer.model, trainer.mesh, best=True)
+    best = trainer.bundle(weights)
+    log.info(f"The best weights are those of step {chosen.step:,}, in {folder}.")
+    if samples := trainer.plan.prepared.samples(best):
+        log.info(f"Samples:\n{samples}")
+    return best
+
+
+def _finished(settings: Settings, folder: epath.Path, checkpoints: Checkpoints) -> Bundle | None:
+    """The best model, if no training is left. Changes to decoding and test data are applied."""
+    record, described = folders.read(folder)
+    config = plan.revise(settings, record)[0]
+    steps = plan.total_steps(config, record.rows)
+    if not is_finished(config.train, steps, checkpoints.progress()):
+        return None
+    mesh = sharding.make_mesh(config.parallel.fsdp, config.parallel.tensor)
+    weights, latest = checkpoints.weights(config.model, mesh, best=False)
+    if not is_finished(config.train, steps, latest):
+        return None  # The last checkpoint is damaged.
+    if latest.best_step != latest.step:
+        weights = checkpoints.weights(config.model, mesh, best=True)[0]
+
+    amended = plan.amend_finished(settings, record, described)
+    usage = dataclasses.replace(described.usage, decode=config.decode)
+    best = Bundle(weights, config.model, described.tokenizer, usage)
+    if amended != record:
+        scores = _test_scores(settings, folder, best)  # Bad test data must leave all as it was.
+        stored = dataclasses.replace(best, config=described.config)
+        folders.write(folder, amended, stored, resuming=True)
+        _store_scores(folder, scores)
+    checkpoints.clear_after(latest.step)
+    keys = "train.steps or train.epochs" if latest.step >= steps else "train.patience"
+    log.info(f"The run in {folder} is finished, at step {latest.step:,}. To go on, raise {keys}.")
+    return best
+
+
+def _test_scores(settings: Settings, folder: epath.Path, best: Bundle) -> Scores | None:
+    if not has_test_data(settings, folder):
+        return None
+    config = plan.revise(settings, folders.read(folder)[0])[0]
+    return tasks.of_run(config).evaluate(best, Evaluation(config.data, config.decode))
+
+
+def _store_scores(folder: epath.Path, scores: Scores | None) -> None:
+    if scores is None:
+        return
+    hosts.wait_for_all("test data scored")
+    if hosts.is_first():
+        write_whole(folder / folders.SCORES, (json.dumps(scores, indent=2) + "\n").encode())
+    hosts.wait_for_all("test scores stored")
+    log.info(f"Test scores:\n{format_scores(scores)}")
 
 
 def has_test_data(settings: Settings, folder: epath.Path) -> bool:
@@ -79,7 +135,7 @@ def has_test_data(settings: Settings, folder: epath.Path) -> bool:
     config = plan.revise(settings, folders.read(folder)[0])[0]
     data = config.data
     if data.train is not None or data.test is not None:
-        return folders.read_config(folder).data.test is not None
+        return data.test is not None
     return open_split(data, "test", tasks.of_run(config).fields) is not None
 
 
@@ -91,7 +147,7 @@ def open_run(
         raise UserError(f"The checkpoint is best or last, not {checkpoint!r}.")
     described = folders.read(folder)[1]
     config = config or described.config
-    params = Checkpoints(folder).weights(config, sharding.make_mesh(), checkpoint == "best")
+    params = Checkpoints(folder).weights(config, sharding.make_mesh(), checkpoint == "best")[0]
     return dataclasses.replace(described, params=params, config=config)
 
 
@@ -101,7 +157,7 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+        if isinstance(error, UserError) or not costs.is_out_of_memory(error):
             raise
         raise UserError(
             "A device ran out of memory. These need less and give the same result: a higher "

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from transformer import models, sharding, tasks
 from transformer.bundle import Bundle
+from transformer.config import ModelConfig, OptimizerConfig
 from transformer.data.order import batch_indices, row_seeds
 from transformer.models.losses import Batch
 from transformer.ops.precision import resolve
@@ -17,7 +19,13 @@ from transformer.report import log
 from transformer.training import costs, devices
 from transformer.training.optimizers import make_optimizer, schedule
 from transformer.training.plan import Plan
-from transformer.training.step import TrainState, train_state
+from transformer.training.step import Loss, TrainState, train_state
+
+RATES_AT_ONCE = 4096
+"""Asking a device for the learning rate waits for its queue, so many are asked for together."""
+
+# An optimiser is a static part of the state. The same one again means no compilation again.
+_optimizer = functools.lru_cache(maxsize=16)(make_optimizer)
 
 
 class Trainer:
@@ -29,8 +37,12 @@ class Trainer:
         self.mesh = devices.make_layout(self.config)
         precision = resolve(self.config.model.precision, training=True)
         self.model = dataclasses.replace(self.config.model, precision=precision)
-        self.optimizer = make_optimizer(self.config.optimizer, self.model, plan.steps)
-        shapes = jax.eval_shape(self._fresh_state, {})
+        self.optimizer = _optimizer(self.config.optimizer, self.model, plan.steps)
+        train = self.config.train
+        window = train.average_fraction * plan.steps
+        options = self.task.loss, train.label_smoothing, train.microbatches, window
+        self._beginning = _Beginning(self.model, self.optimizer, *options), np.uint32(train.seed)
+        shapes = jax.jit(_fresh_state, static_argnums=0).eval_shape(*self._beginning, {})
         self.placements = devices.state_shardings(shapes, self.mesh)
         self.abstract: TrainState = jax.tree.map(_placed, shapes, self.placements)
         self.step = devices.STRATEGIES[self.config.parallel.strategy](self.mesh, self.placements)
@@ -49,7 +61,8 @@ class Trainer:
             if new := sorted(set(shapes) - set(kept)):
                 log.info(f"These parts start afresh: {', '.join(new)}.")
         with jax.set_mesh(self.mesh):
-            return jax.jit(self._fresh_state, out_shardings=self.placements)(kept)
+            create = jax.jit(_fresh_state, static_argnums=0, out_shardings=self.placements)
+            return create(*self._beginning, kept)
 
     def bundle(self, params: Params) -> Bundle:
         """The model with these weights."""
@@ -58,21 +71,15 @@ class Trainer:
 
     def learning_rate(self, step: int) -> float:
         """AdamW's rate in the update that leads to `step`."""
-        return self.config.optimizer.learning_rate * float(self._shares[step - 1])
-
-    @functools.cached_property
-    def _shares(self) -> np.ndarray:
-        share = schedule(self.config.optimizer, self.plan.steps)
-        return np.asarray(jax.jit(share)(np.arange(self.plan.steps, dtype=np.int32)))
+        block, index = divmod(step - 1, RATES_AT_ONCE)
+        shares = _shares(self.config.optimizer, self.plan.steps, block)
+        return self.config.optimizer.learning_rate * float(shares[index])
 
     @functools.cached_property
     def first_batch(self) -> Batch:
         """The whole batch of the first step, on the host."""
-        split, size, seed = (
-            self.plan.prepared.train,
-            self.config.train.batch_size,
-            self.config.train.seed,
-        )
+        split, train = self.plan.prepared.train, self.config.train
+        size, seed = train.batch_size, train.seed
         return split.take(batch_indices(split.rows, size, seed, 0), row_seeds(size, seed, 0))
 
     @functools.cached_property
@@ -115,20 +122,30 @@ class Trainer:
             f"gradients and activations about {working / 1e6:,.1f})"
         )
 
-    def _fresh_state(self, kept: Params) -> TrainState:
-        train = self.config.train
-        weights_key, dropout_key = jax.random.split(jax.random.key(np.uint32(train.seed)))
-        window = train.average_fraction * self.plan.steps
-        return train_state(
-            models.init(self.model, weights_key) | kept,
-            self.model,
-            self.optimizer,
-            dropout_key,
-            label_smoothing=train.label_smoothing,
-            microbatches=train.microbatches,
-            average_steps=window,
-            loss=self.task.loss,
-        )
+
+@dataclasses.dataclass(frozen=True)
+class _Beginning:
+    """All that the state of step 0 depends on. Equal ones share a compilation."""
+
+    model: ModelConfig
+    optimizer: optax.GradientTransformation
+    loss: Loss
+    label_smoothing: float
+    microbatches: int
+    average_steps: float
+
+
+def _fresh_state(beginning: _Beginning, seed: np.uint32, kept: Params) -> TrainState:
+    weights_key, dropout_key = jax.random.split(jax.random.key(seed))
+    options = dict(vars(beginning))
+    model = options.pop("model")
+    return train_state(models.init(model, weights_key) | kept, model, key=dropout_key, **options)
+
+
+@functools.lru_cache(maxsize=4)
+def _shares(config: OptimizerConfig, steps: int, block: int) -> np.ndarray:
+    counts = np.arange(RATES_AT_ONCE, dtype=np.float32) + block * RATES_AT_ONCE
+    return np.asarray(jax.jit(schedule(config, steps))(counts))
 
 
 def _placed(x: Any, placement: Any) -> jax.ShapeDtypeStruct:
