@@ -179,6 +179,12 @@ def published(request, peer):
     return request.param, model, theirs
 
 
+def their_tokenizer(peer, name):
+    """AutoTokenizer drops the splitting of digits from SmolLM2's file, which changes ` ½`."""
+    kind = peer.PreTrainedTokenizerFast if "SmolLM2" in name else peer.AutoTokenizer
+    return kind.from_pretrained(name)
+
+
 def greedy(model, prompt, count):
     params, config = model.params, model.config
     if config.family == "decoder":
@@ -208,8 +214,9 @@ def test_a_published_model_gives_the_same_logits_ids_and_greedy_tokens(peer, pub
     if model.config.head == "classifier":
         assert dict(enumerate(model.usage.labels)) == theirs.config.id2label
     if model.tokenizer is not None:
-        texts = SENTENCES + AWKWARD
-        assert framed(model, texts) == peer.AutoTokenizer.from_pretrained(name)(texts).input_ids
+        usual = peer.AutoTokenizer.from_pretrained(name)
+        assert framed(model, SENTENCES) == usual(SENTENCES).input_ids
+        assert framed(model, AWKWARD) == their_tokenizer(peer, name)(AWKWARD).input_ids
     if "decoder" in model.config.family:
         [prompt] = framed(model, ["translate English to German: " + " ".join(SENTENCES * 2)])
         lengths = {"min_new_tokens": 64, "max_new_tokens": 64}
@@ -234,7 +241,7 @@ def test_a_published_models_export_keeps_all_that_transformers_reads(peer, publi
             ours = ((pixels - recipe.mean) / recipe.deviation).transpose(2, 0, 1)
             np.testing.assert_allclose(ours, expected, atol=1e-6)
         return
-    before, after = (peer.AutoTokenizer.from_pretrained(place) for place in (name, folder))
+    before, after = their_tokenizer(peer, name), peer.AutoTokenizer.from_pretrained(folder)
     assert after(AWKWARD).data == before(AWKWARD).data
     assert after(*SENTENCES).data == before(*SENTENCES).data
     assert before.special_tokens_map.keys() <= after.special_tokens_map.keys() | {"unk_token"}

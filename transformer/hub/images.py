@@ -1,8 +1,7 @@
 """A ViT's `preprocessor_config.json`."""
 
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from transformer.bundle import ImageProcessing
 from transformer.config import ModelConfig
@@ -37,8 +36,10 @@ def read(source: Source, config: ModelConfig) -> ImageProcessing | None:
     }
     require(options, supported)
     normalises = options.get("do_normalize", True)
-    given = (options["image_mean"], options["image_std"]) if normalises else (0, 1)
-    mean, deviation = (tuple(np.full(config.channels, x, float).tolist()) for x in given)
+    given: Any = (options["image_mean"], options["image_std"]) if normalises else (0, 1)
+    mean, deviation = (
+        tuple(map(float, x if isinstance(x, list) else [x] * config.channels)) for x in given
+    )
     return ImageProcessing(mean, deviation, options.get("resample", ImageProcessing.resample))
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -29,16 +30,21 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def load(
-    name: str | os.PathLike[str], *, revision: str | None = None, mesh: Mesh | None = None
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    mesh: Mesh | None = None,
+    **changes: Any,
 ) -> Bundle:
     """The model in an export or a Hugging Face folder, or at a Hub `id` or `id@revision`.
 
     Its weights are float32, in their shards on `mesh`, which is data parallel if left out.
+    `changes` replace fields of its config.
     """
     try:
         source = open_source(os.fspath(name), revision)
         read = _read_ours if (source.folder / DESCRIPTION).is_file() else _read_theirs
-        bundle = read(source, mesh or sharding.make_mesh())
+        bundle = read(source, mesh or sharding.make_mesh(), changes)
     except UserError as error:
         raise UserError(f"Cannot load {name}. {error}") from error
     except OSError as error:
@@ -51,15 +57,16 @@ def load(
     return bundle
 
 
-def _read_ours(source: Source, mesh: Mesh) -> Bundle:
+def _read_ours(source: Source, mesh: Mesh, changes: dict[str, Any]) -> Bundle:
     config, tokenizer, usage = read_description(source.folder)
+    config = dataclasses.replace(config, **changes)
     specs = models.spec(config)
     with weights.open_tensors([source.folder / WEIGHTS]) as tensors:
         params = weights.read_params(tensors, weights.own_links(specs), specs, mesh)
     return Bundle(params, config, tokenizer, usage)
 
 
-def _read_theirs(source: Source, mesh: Mesh) -> Bundle:
+def _read_theirs(source: Source, mesh: Mesh, changes: dict[str, Any]) -> Bundle:
     if not (settings := source.json(CONFIG)):
         raise UserError(
             f"It holds neither {CONFIG} nor {DESCRIPTION}. Give a run folder, an export, or a "
@@ -69,7 +76,8 @@ def _read_theirs(source: Source, mesh: Mesh) -> Bundle:
     with _well_formed():
         architecture = configs.architecture_of(settings)
         config, _ = _with_usage(source, settings, configs.read(settings), None)
-        vocabulary_file = None if config.family == "vision" else vocabulary.find(source)
+        reads_text = config.family != "vision"
+        words = vocabulary.arguments(source, architecture, settings, config) if reads_text else None
         files = _weight_files(source)
 
     with weights.open_tensors(files) as stored:
@@ -84,17 +92,16 @@ def _read_theirs(source: Source, mesh: Mesh) -> Bundle:
         config = configs.read(settings, parts)
         if (layers := max(config.encoder_layers, config.decoder_layers)) > max(len(tensors), 100):
             raise UserError(f"Its config has {layers:,} layers, and its weights far fewer.")
-        if config.family != "vision":
+        if reads_text:
             config = _drop_copies(tensors, architecture, base, config)
         links = architecture.links(config, base)
         params = weights.read_params(tensors, links, models.spec(config), mesh)
 
+    # Built last, the tokenizer does not add to the peak of reading the embedding table.
     with _well_formed():
-        tokenizer = None
-        if vocabulary_file:
-            tokenizer = vocabulary.read(vocabulary_file, source, architecture, settings, config)
+        tokenizer = vocabulary.build(words, config) if words else None
         config, usage = _with_usage(source, settings, config, tokenizer)
-    return Bundle(params, config, tokenizer, usage)
+    return Bundle(params, dataclasses.replace(config, **changes), tokenizer, usage)
 
 
 @contextlib.contextmanager

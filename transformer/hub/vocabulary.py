@@ -1,6 +1,5 @@
 """A pretrained model's tokenizer files, and the ids that its configs give a role."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,24 @@ _TEMPLATE = "chat_template.jinja"
 _OTHER_VOCABULARIES = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
-def find(source: Source) -> Path | None:
-    """The model's `tokenizer.json`. A tokenizer that we cannot read is refused."""
+def arguments(
+    source: Source, architecture: Architecture, settings: Settings, config: ModelConfig
+) -> Settings | None:
+    """What `build` needs, if the model has a tokenizer. `settings` is its `config.json`."""
     source.json(_OPTIONS)
-    path = source.find("tokenizer.json")
-    if path is None and (other := next(filter(source.has, _OTHER_VOCABULARIES), None)):
+    if path := source.find("tokenizer.json"):
+        return {"content": path.read_bytes()} | _roles(path, source, architecture, settings, config)
+    if other := next(filter(source.has, _OTHER_VOCABULARIES), None):
         raise UserError(
             f"It has {other} and no tokenizer.json. Write one with transformers: "
             "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
         )
-    return path
+    return None
 
 
-def read(
-    path: Path, source: Source, architecture: Architecture, settings: Settings, config: ModelConfig
-) -> Tokenizer:
-    """The tokenizer at `path`. `settings` is the model's `config.json`."""
-    tokenizer = PretrainedTokenizer(
-        path.read_bytes(), **_roles(path, source, architecture, settings, config)
-    )
+def build(arguments: Settings, config: ModelConfig) -> Tokenizer:
+    """The model's tokenizer, which must spell text with rows of its embedding table."""
+    tokenizer = PretrainedTokenizer(**arguments)
     if not tokenizer.special_ids.issuperset(range(config.vocab_size, tokenizer.vocab_size)):
         raise UserError(
             f"Its tokenizer has {tokenizer.vocab_size:,} tokens and its vocab_size is "
@@ -56,13 +54,13 @@ def check_fit(tokenizer: Tokenizer, config: ModelConfig) -> None:
 
 def write(folder: Path, tokenizer: Tokenizer, config: ModelConfig) -> Settings:
     """Writes the tokenizer's files, and returns the ids that belong in `config.json`."""
+    assert isinstance(tokenizer, PretrainedTokenizer)
     is_encoder = config.family == "encoder"
     roles = {"pad_token": tokenizer.pad_id, "mask_token": tokenizer.mask_id}
     roles["sep_token" if is_encoder else "eos_token"] = tokenizer.end_id
     if config.family != "encoder_decoder":
         roles["cls_token" if is_encoder else "bos_token"] = tokenizer.start_id
-    model = json.loads(tokenizer.content)["model"]
-    roles["unk_token"] = model.get("unk_id", tokenizer.token_id(model.get("unk_token") or ""))
+    roles["unk_token"] = tokenizer.unknown_id
     inputs = ["input_ids", *["token_type_ids"] * is_encoder, "attention_mask"]
     options = {
         # The general class runs tokenizer.json as it is. A model's own class rebuilds parts of it.

@@ -1,9 +1,10 @@
 """A `tokenizer.json`, as pretrained models ship it."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from transformer.data.tokenizers.base import CONTROL_NAMES, Tokenizer
 
@@ -13,6 +14,17 @@ _USUAL_NAMES = {
     "end_id": ("</s>", "[SEP]", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
     "mask_id": ("<mask>", "[MASK]"),
 }
+
+
+class _Model(msgspec.Struct):
+    unk_id: int | None = None
+    unk_token: str | None = None
+
+
+class _File(msgspec.Struct):
+    """What the library does not tell us. Reading no more spares a copy of the vocabulary."""
+
+    model: _Model
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -41,18 +53,18 @@ class PretrainedTokenizer(Tokenizer):
         library.no_truncation()
         library.encode_special_tokens = True
 
-        self.vocab_size = max(library.get_vocab().values()) + 1
+        added = library.get_added_tokens_decoder()
+        self.vocab_size = max([_last_id(library), *added]) + 1
         self.pad_id, self.start_id, self.end_id, self.mask_id = pad_id, start_id, end_id, mask_id
         self.chat_template, self.starts_text = chat_template, starts_text
         self._stop_ids = tuple(dict.fromkeys([end_id, *stop_ids]))
 
-        added = library.get_added_tokens_decoder()
         marked = [token for token, entry in added.items() if entry.special]
         roles = [token for token in (pad_id, start_id, end_id, mask_id) if token is not None]
         self.special_ids = frozenset(marked + roles)
-        model = json.loads(self.content)["model"]
-        unknown = model.get("unk_id", library.token_to_id(model.get("unk_token") or ""))
-        self._never_text = self.special_ids - {unknown}
+        model = msgspec.json.decode(self.content, type=_File).model
+        self.unknown_id = library.token_to_id(model.unk_token) if model.unk_token else model.unk_id
+        self._never_text = self.special_ids - {self.unknown_id}
 
     @classmethod
     def from_usual_names(cls, content: bytes) -> "PretrainedTokenizer":
@@ -117,3 +129,11 @@ class PretrainedTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=False)
+
+
+def _last_id(library: Any) -> int:
+    """The highest id but for added tokens. `get_vocab` copies every entry, so it is for gaps."""
+    size = library.get_vocab_size(with_added_tokens=False)
+    if all(library.model.id_to_token(token) is not None for token in range(size)):
+        return size - 1
+    return max(library.get_vocab().values())
