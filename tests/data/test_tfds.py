@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests import runs
+from tests.commands import command
 from transformer.config import DataConfig
 from transformer.data.sources import open_split
 from transformer.errors import UserError
@@ -81,6 +83,13 @@ def test_a_prepared_set_is_read_as_nfc_without_tensorflow(root, dataset):
     assert values(root, dataset=dataset) == [("A café.", "Un café."), *PAIRS[1:]]
     assert values(root, "valid", dataset=dataset) == [("A café.", "Un café.")]
     assert "tensorflow" not in sys.modules
+
+
+def test_a_prepared_set_trains_through_the_same_command(root, tmp_path):
+    settings = {"data.dataset": "tfds:toy", "data.tfds_dir": root, "train.steps": 60}
+    with runs.on_devices(1):
+        assert command(*runs.arguments(tmp_path / "run", settings)).status == 0
+        assert runs.load(tmp_path / "run").translate("Two dogs.") == "Deux chiens."
 
 
 def test_keys_choose_the_features(root):

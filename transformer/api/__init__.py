@@ -77,9 +77,8 @@ def load(
     if not folders.is_run(folder):
         if checkpoint != "best":
             raise UserError(f"{model} is not a run folder, so it has no other checkpoint.")
-        bundle = hub.load(os.fspath(model), revision=revision)
-        config = dataclasses.replace(bundle.config, **changes)
-        return Model(bundle.params, config, bundle.tokenizer, bundle.usage)
+        bundle = hub.load(os.fspath(model), revision=revision, **changes)
+        return Model(bundle.params, bundle.config, bundle.tokenizer, bundle.usage)
 
     from transformer.training import run
 

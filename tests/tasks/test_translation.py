@@ -1,0 +1,163 @@
+import dataclasses
+import functools
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import transformer
+from tests import own_attention, runs
+from transformer.config import loading
+from transformer.data.encoding import encode_rows
+from transformer.tasks import base
+from transformer.tasks.translation import recipe, scores, search
+from transformer.tasks.translation.batches import as_split
+from transformer.training import plan
+
+SOURCES, TARGETS = zip(*runs.pairs()[:11], strict=True)
+
+
+@pytest.fixture(autouse=True)
+def one_device():
+    with runs.on_devices(1):
+        yield
+
+
+@functools.cache
+def untrained():
+    tokenizer = transformer.train_tokenizer(
+        SOURCES + TARGETS, transformer.TokenizerConfig("character")
+    )
+    config = transformer.ModelConfig(
+        vocab_size=tokenizer.vocab_size, width=16, heads=2, encoder_layers=1, decoder_layers=1
+    )
+    return transformer.init(config, jax.random.key(0)), config, tokenizer
+
+
+def test_batches_from_strings_hold_each_pair_once_with_the_target_shifted():
+    tokenizer, found = untrained()[2], []
+    for batch in transformer.translation_batches(
+        tokenizer, SOURCES, TARGETS, batch_size=3, row_length=48
+    ):
+        assert {x.shape for x in batch.values()} == {(3, 48)}
+        for row in range(3):
+            for segment in range(1, batch["target_segments"][row].max() + 1):
+                source = batch["source_tokens"][row][batch["source_segments"][row] == segment]
+                where = batch["target_segments"][row] == segment
+                labels = batch["labels"][row][where]
+                assert [*batch["target_tokens"][row][where]] == [tokenizer.start_id, *labels[:-1]]
+                assert labels[-1] == source[-1] == tokenizer.end_id
+                found.append((tokenizer.decode(source), tokenizer.decode(labels)))
+    assert sorted(found) == sorted(zip(SOURCES, TARGETS, strict=True))
+
+
+def test_a_loop_of_ones_own_gives_a_model_that_translates_and_saves(tmp_path):
+    params, config, tokenizer = untrained()
+    state = transformer.train_state(
+        params, dataclasses.replace(config, dropout=0.0), optax.adam(0.01)
+    )
+    for batch in transformer.translation_batches(
+        tokenizer, SOURCES[:3], TARGETS[:3], batch_size=3, epochs=150
+    ):
+        state, _ = transformer.train_step(state, batch)
+    transformer.Model(state.params, config, tokenizer).save(tmp_path / "model")
+    assert transformer.load(tmp_path / "model").translate(SOURCES[:3]) == list(TARGETS[:3])
+
+
+@pytest.mark.parametrize(("rows", "devices"), [(1, 1), (4, 1), (16, 1), (4, 4), (16, 4)])
+def test_each_of_eleven_examples_counts_once_in_any_batches_on_any_devices(rows, devices):
+    params, config, tokenizer = untrained()
+    split = as_split(
+        encode_rows(tokenizer, list(zip(SOURCES, TARGETS, strict=True))), tokenizer.start_id
+    )
+    whole = split.take(np.arange(split.rows), None)
+    expected = jax.jit(transformer.loss)(params, config, whole)
+    with (
+        runs.on_devices(devices),
+        mock.patch.object(base, "tokens_at_once", lambda _: rows * split.length),
+    ):
+        model = transformer.Model(params, config, tokenizer)
+        total, weight = base.total_loss(model, split)
+    assert model.mesh.size == devices
+    assert weight == sum(len(target) + 1 for target in TARGETS)
+    assert total == pytest.approx(float(expected[0]), rel=1e-5)
+
+
+def test_a_line_translates_the_same_alone_beside_a_long_one_and_on_four_devices():
+    model = transformer.Model(*untrained())
+    short, long = "The", "The dogs see the small red cats"
+    alone = model.translate(short, beam=2)
+    assert alone
+    assert (
+        model.translate([long, short], beam=2)[1]
+        == alone
+        == model.translate([short, long], beam=2)[0]
+    )
+    with runs.on_devices(4):
+        assert transformer.Model(*untrained()).translate([short, long], beam=2)[0] == alone
+
+
+def test_fifty_lengths_take_few_compilations():
+    model, before = transformer.Model(*untrained()), search._search._cache_size()
+    assert all(model.translate("e" * length, beam=1) for length in range(1, 51))
+    assert search._search._cache_size() - before <= 3
+
+
+@pytest.mark.parametrize("own", [own_attention.sliding_window, own_attention.LearnedBias()])
+def test_an_attention_of_ones_own_trains_decodes_and_reloads(own, tmp_path, monkeypatch):
+    places = own_attention.everywhere(own)
+    settings = runs.write_corpus(tmp_path) | {f"model.{key}": own for key in places}
+    model = runs.train(tmp_path / "run", settings)
+    expected = model.translate(SOURCES[:2], n_best=1)
+    if hasattr(own, "spec"):
+        assert np.any(model.params["decoder"]["layers"]["0"]["cross"]["own"]["table"])
+    model.save(tmp_path / "export")
+    for folder in tmp_path / "run", tmp_path / "export":
+        assert transformer.load(folder, **places).translate(SOURCES[:2], n_best=1) == expected
+        with pytest.raises(transformer.UserError, match="attention of your own"):
+            transformer.load(folder)
+    monkeypatch.setitem(
+        transformer.ATTENTIONS, loading.to_settings(model.config)["cross_attention"], own
+    )
+    assert transformer.load(tmp_path / "run").translate(SOURCES[:2], n_best=1) == expected
+
+
+@pytest.mark.parametrize(
+    ("reference", "output", "tokenizer"),
+    [
+        ("我们今天下午去公园散步了。", "我们今天下午去公园跑步了。", "zh"),
+        ("私は今日の午後に公園へ行きました。", "私は今日の午後に学校へ行きました。", "char"),
+        ("We went to the park in 北京 today.", "We went to the park in 北京 again.", "13a"),
+    ],
+)
+def test_bleu_takes_a_tokenizer_that_suits_the_script(reference, output, tokenizer):
+    found = scores.score([output], [reference])
+    assert f"tok:{tokenizer}|" in found["bleu_signature"]
+    assert 50 < found["bleu"] < 100
+
+
+def test_the_bootstrap_tells_a_better_system_from_a_worse():
+    references = [f"the {n} dogs run over the wide field" for n in range(40)]
+    worse = [text.replace("run over", "sit in") for text in references]
+    found = scores.compare(references, worse, references, "auto")
+    assert found["against_bleu"] == pytest.approx(scores.score(worse, references)["bleu"])
+    assert found["bleu_p_value"] < 0.01
+
+
+def test_a_larger_corpus_gets_a_larger_model_and_fewer_epochs():
+    small, large = (recipe.suited(tokens, 64) for tokens in (40_000, 130_000_000))
+    assert small["model"]["width"] < large["model"]["width"]
+    assert small["model"]["dropout"] > large["model"]["dropout"]
+    assert small["train"]["epochs"] > large["train"]["epochs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [("multi30k", 2e6, 3e6), ("wmt14_base", 62.4e6, 67.6e6), ("wmt14_big", 204.5e6, 221.5e6)],
+)
+def test_the_shipped_translators_have_their_stated_sizes(name, least, most):
+    config = plan.resolve(loading.read_settings(name))
+    model = dataclasses.replace(config.model, vocab_size=config.tokenizer.vocab_size)
+    assert least <= transformer.count(transformer.spec(model)) <= most
