@@ -8,6 +8,3 @@ model:
   activation: gelu
   scale_embeddings: false
   pooling: first
-train:
-  label_smoothing: 0.1
-  best_by: accuracy
