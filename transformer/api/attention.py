@@ -132,7 +132,9 @@ def _only_row(name: str, queries: list[str], keys: list[str], maps: Any) -> Atte
         queries,
         keys,
         maps.weights[:, 0],
-        *map(by_head, (maps.queries, maps.keys, maps.values)),
+        queries=by_head(maps.queries),
+        keys=by_head(maps.keys),
+        values=by_head(maps.values),
         scores=None if maps.scores is None else maps.scores[:, 0],
         visible=maps.visible.reshape(layers, *pairs),
     )
