@@ -60,8 +60,9 @@ def test_greedy_text_is_that_of_the_full_forward_pass_while_the_cache_grows(long
         assert len(set(text.tokens)) > 2
 
 
-def test_an_encoder_decoder_is_greedy_by_default_and_stops_at_its_context():
-    model = make(family="encoder_decoder", tie_embeddings=False)
+@pytest.mark.parametrize("family", ["encoder_decoder", "recurrent"])
+def test_an_encoder_decoder_is_greedy_by_default_and_stops_at_its_context(family):
+    model = make(family=family, tie_embeddings=False)
     text = model.generate(["abc", "abcdefghij"])[0]
     source = np.array([[*ids("abc")[1:], TOKENIZER.end_id]])
     assert text.tokens == likeliest(model, ids("") + text.tokens, source_tokens=source)[:-1]

@@ -4,7 +4,7 @@ import functools
 import json
 import sys
 from collections import Counter
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -60,7 +60,7 @@ def generate(
     from transformer.data.lines import one_line, read_available
     from transformer.tasks.generation import sliding_notice
 
-    settings = {
+    settings: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
         "top_k": top_k,
@@ -70,7 +70,7 @@ def generate(
         "seed": seed,
         "slide": slide,
     }
-    complete = functools.partial(writer.generate, **settings)  # type: ignore[arg-type]
+    complete = functools.partial(writer.generate, **settings)
     complete([])  # Wrong options are refused before any input is waited for.
     reads_lines = prompt is None and (source is not None or not sys.stdin.isatty())
     reasons: Counter[str] = Counter()
