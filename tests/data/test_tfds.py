@@ -10,6 +10,7 @@ from PIL import Image
 from tests import runs
 from tests.commands import command
 from transformer.config import DataConfig
+from transformer.data.images import read_pixels
 from transformer.data.sources import open_split
 from transformer.errors import UserError
 
@@ -109,8 +110,8 @@ def test_the_fingerprint_follows_the_split_and_the_features(root):
 
 def test_images_come_with_the_names_of_their_labels(root):
     images, labels = zip(*values(root, fields=("image", "label")), strict=True)
-    pixels = [np.atleast_3d(Image.open(io.BytesIO(image))) for image in images]
-    np.testing.assert_array_equal(np.stack(pixels), IMAGES, strict=True)
+    pixels = [read_pixels(image, "It", 5, 1, Image.Resampling.NEAREST) for image in images]
+    np.testing.assert_array_equal(np.stack(pixels), IMAGES[:, [0, 1, 2, 2, 3]], strict=True)
     assert labels == ("zebra", "007", "zebra")
     assert values(root, "test", ("image", "label")) is None
 

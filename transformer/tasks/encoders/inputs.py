@@ -129,7 +129,8 @@ def image_processing(bundle: Bundle | None) -> ImageProcessing:
 
 def normalise(pixels: np.ndarray, processing: ImageProcessing) -> np.ndarray:
     """`uint8` pixels as the float32 values that a model reads."""
-    mean, deviation = np.float32([processing.mean, processing.deviation])[:, : pixels.shape[-1]]
+    moments = np.array([processing.mean, processing.deviation], np.float32)
+    mean, deviation = moments[:, : pixels.shape[-1]]
     return (pixels / np.float32(255) - mean) / deviation
 
 

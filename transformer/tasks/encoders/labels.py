@@ -51,9 +51,12 @@ def numbered(names: Iterable[str], labels: Sequence[str]) -> np.ndarray:
 
 def summary(labels: Sequence[str], train: Iterable[str]) -> str:
     """One line on the classes and their balance, which is logged too."""
-    sizes = Counter(train).values()
+    counts = Counter(train)
+    sizes = [counts[label] for label in labels]
     line = f"There are {len(labels):,} labels, with {min(sizes):,} to {max(sizes):,} examples each."
     log.info(line)
+    if 2 * len(counts) > sum(sizes):
+        log.warning("Labels have under two examples on average. Check that they are the classes.")
     return line
 
 
@@ -68,7 +71,7 @@ def fingerprint(settings: Any, *arrays: np.ndarray) -> str:
 def accuracy(bundle: Bundle, split: Split) -> Scores:
     """The share of a split's labels that the model ranks first."""
     parts = [bundle.run(_count_right, batch) for _, batch in in_order(split, bundle)]
-    right, total = np.sum(sharding.fetch(parts), axis=0, dtype=np.float64)
+    right, total = np.array(sharding.fetch(parts), np.float64).sum(0)
     return {"accuracy": float(right / total)}
 
 
