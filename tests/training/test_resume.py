@@ -217,9 +217,9 @@ def test_init_from_starts_at_the_parents_score_and_resumes_without_it(finished, 
     with runs.on_devices(1):
         with pytest.raises(UserError, match=r"model\.width is 16"):
             transformer.train({}, settings | {"model.width": 32}, out=out)
-        with runs.after_step(1, lambda _: signal.raise_signal(signal.SIGTERM)):
-            with pytest.raises(Stopped):
-                transformer.train({}, settings, out=out)
+        terminate = runs.after_step(1, lambda _: signal.raise_signal(signal.SIGTERM))
+        with terminate, pytest.raises(Stopped):
+            transformer.train({}, settings, out=out)
         shutil.rmtree(finished)
         child = transformer.train({}, settings, out=out)
     validated = runs.logged(out, "valid_loss")

@@ -86,10 +86,11 @@ class Checkpoints:
         if saving is not None:
             saving.result()
 
-    def check(self) -> None:
-        """Raises the error of a save that has failed, and waits for none."""
+    def is_saving(self) -> bool:
+        """Whether a save is in progress. It raises the error of one that has failed."""
         if self._saving is not None and self._saving.done():
             self.wait()
+        return self._saving is not None
 
     def progress(self) -> Progress:
         """That of the latest checkpoint not known to be damaged. No weights are read."""

@@ -79,7 +79,8 @@ def has_room_for(tree: Any) -> bool:
     """Whether each device could hold a copy of its shards, on top of the most that it has used."""
     needed = bytes_on_a_device(tree)
     return all(
-        not stats or stats["peak_bytes_in_use"] + needed < USABLE_MEMORY * stats["bytes_limit"]
+        not stats
+        or stats.get("peak_bytes_in_use", 0) + needed < USABLE_MEMORY * stats.get("bytes_limit", 0)
         for stats in (device.memory_stats() for device in jax.local_devices())
     )
 

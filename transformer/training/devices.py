@@ -20,6 +20,11 @@ from transformer.tasks.base import Split
 from transformer.training.step import TrainState, update
 
 PREFETCH = 2
+COMPILER_OPTIONS = {
+    # cuBLAS runs our products faster than XLA's Triton kernels, with no search for tile sizes, and
+    # adds each bias itself so long as the products are not merged.
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
+}
 
 
 def make_layout(config: RunConfig) -> Mesh:
@@ -74,7 +79,12 @@ class MeshStep:
         self.mesh = mesh
         self.rows = NamedSharding(mesh, PartitionSpec(sharding.RULES["batch"]))
         whole = NamedSharding(mesh, PartitionSpec())
-        self.compiled: Any = jax.jit(update, out_shardings=(placements, whole), donate_argnums=0)
+        self.compiled: Any = jax.jit(
+            update,
+            out_shardings=(placements, whole),
+            donate_argnums=0,
+            compiler_options=COMPILER_OPTIONS.get(mesh.devices.flat[0].platform),
+        )
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
         with jax.set_mesh(self.mesh):

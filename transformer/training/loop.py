@@ -90,7 +90,7 @@ class Loop:
                         trace.close()
                     self.speed.pause(discard=True)
 
-                self.checkpoints.check()
+                self.checkpoints.is_saving()  # A failed save ends the run here.
                 signal = stop_requested()
                 validating = step % validate_every == 0 or step == self.steps
                 saving = validating or signal or step % train.checkpoint_every == 0
@@ -142,7 +142,8 @@ class Loop:
 
         score, sign = scores[self.train.best_by], -1 if self.train.best_by == "loss" else 1
         better = so_far.best_score is None or sign * score > sign * so_far.best_score
-        if better:
+        # Accuracy on a few examples soon stops moving, while the weights go on improving.
+        if better or (self.train.best_by == "accuracy" and score == so_far.best_score):
             so_far.best_step, so_far.best_score = so_far.step, score
         so_far.stale = 0 if better else so_far.stale + 1
         so_far.validated_step = so_far.step

@@ -40,10 +40,17 @@ class Trainer:
         self.optimizer = _optimizer(self.config.optimizer, self.model, plan.steps)
         train = self.config.train
         window = train.average_fraction * plan.steps
-        options = self.task.loss, train.label_smoothing, train.microbatches, window
+        options = (
+            self.task.loss,
+            train.label_smoothing,
+            train.consistency,
+            train.microbatches,
+            window,
+        )
         self._beginning = _Beginning(self.model, self.optimizer, *options), np.uint32(train.seed)
         shapes = jax.jit(_fresh_state, static_argnums=0).eval_shape(*self._beginning, {})
         self.placements = devices.state_shardings(shapes, self.mesh)
+        self._create = jax.jit(_fresh_state, static_argnums=0, out_shardings=self.placements)
         self.abstract: TrainState = jax.tree.map(_placed, shapes, self.placements)
         self.step = devices.STRATEGIES[self.config.parallel.strategy](self.mesh, self.placements)
 
@@ -61,8 +68,7 @@ class Trainer:
             if new := sorted(set(shapes) - set(kept)):
                 log.info(f"These parts start afresh: {', '.join(new)}.")
         with jax.set_mesh(self.mesh):
-            create = jax.jit(_fresh_state, static_argnums=0, out_shardings=self.placements)
-            return create(*self._beginning, kept)
+            return self._create(*self._beginning, kept)
 
     def bundle(self, params: Params) -> Bundle:
         """The model with these weights."""
@@ -92,6 +98,11 @@ class Trainer:
         batch = {name: _placed(x, self.step.rows) for name, x in self.first_batch.items()}
         with jax.set_mesh(self.mesh):
             return self.step.compiled.lower(self.abstract, batch).compile()
+
+    def compile_creation(self) -> Any:
+        """What makes the state of step 0, compiled and not run."""
+        with jax.set_mesh(self.mesh):
+            return self._create.lower(*self._beginning, {}).compile()
 
     def describe(self) -> str:
         """Parameters, layout and steps."""
@@ -131,6 +142,7 @@ class _Beginning:
     optimizer: optax.GradientTransformation
     loss: Loss
     label_smoothing: float
+    consistency: float
     microbatches: int
     average_steps: float
 

@@ -1,0 +1,106 @@
+task: translation
+init_from: null
+data:
+  train: train.tsv
+  valid: valid.tsv
+  test: null
+  dataset: null
+  tfds_dir: null
+  source: null
+  target: null
+  text: null
+  text_pair: null
+  label: null
+  encoding: utf-8
+  prefix: ''
+  row_length: 32
+  truncate: false
+  separate_documents: true
+  valid_fraction: null
+  augment: true
+  flip: null
+tokenizer:
+  kind: character
+  vocab_size: null
+  path: null
+model:
+  family: encoder_decoder
+  vocab_size: 53
+  width: 8
+  heads: 1
+  key_value_heads: null
+  head_size: null
+  mlp_width: 8
+  encoder_layers: 1
+  decoder_layers: 1
+  max_length: 512
+  positions: sinusoidal
+  rotary_base: 10000.0
+  rotary_scaling: null
+  relative_buckets: 32
+  relative_max_distance: 128
+  norm: rms
+  norm_position: before
+  norm_epsilon: 1.0e-05
+  embedding_norm: false
+  activation: relu
+  gated_mlp: false
+  bias: false
+  tie_embeddings: true
+  scale_embeddings: true
+  scale_scores: true
+  scale_outputs: false
+  dropout: 0.1
+  attention_dropout: 0.0
+  encoder_attention: null
+  decoder_attention: null
+  cross_attention: null
+  head: none
+  classes: 0
+  token_types: 0
+  pooling: mean
+  pooler: false
+  unit_vectors: false
+  image_size: 224
+  patch_size: 16
+  channels: 3
+  cell: lstm
+  recurrent_attention: none
+  precision: float32
+  kernel: auto
+  remat: false
+optimizer:
+  name: muon
+  learning_rate: 0.01
+  muon_learning_rate: 0.01
+  schedule: linear
+  warmup_steps: 100
+  decay_fraction: 0.7
+  weight_decay: 0.1
+  beta1: 0.9
+  beta2: 0.98
+  epsilon: 1.0e-08
+  clip_norm: 1.0
+train:
+  epochs: 384.0
+  steps: 60
+  batch_size: 8
+  microbatches: 1
+  seed: 0
+  label_smoothing: 0.0
+  average_fraction: 0.0
+  log_every: 30
+  validate_every: 60
+  checkpoint_every: 2000
+  best_by: loss
+  patience: null
+  profile: false
+parallel:
+  strategy: mesh
+  fsdp: 1
+  tensor: 1
+  detect_hosts: false
+decode:
+  beam: 1
+  length_penalty: 1.0
+  bleu_tokenizer: auto
