@@ -83,7 +83,7 @@ def test_a_classifier_pools_as_its_parents_kind_does(tmp_path, parent, head):
 
 
 @pytest.mark.parametrize("config", ["bert_pretrain", "classify", "classify_images"])
-def test_a_child_starts_at_its_parents_score_which_evaluate_gives_too(tmp_path, config):
+def test_a_child_starts_at_its_parents_score_which_evaluate_gives_too(tmp_path, config, capsys):
     settings, sizes = table(tmp_path, "ab"), TINY
     if config == "classify_images":
         settings, sizes = {"data.train": str(tmp_path / "photos")}, TINY | {"model.image_size": 16}
@@ -94,9 +94,12 @@ def test_a_child_starts_at_its_parents_score_which_evaluate_gives_too(tmp_path, 
             )
     settings |= BRIEF | {"data.valid_fraction": 0.4}
     parent = transformer.train(config, settings | sizes, out=tmp_path / "parent")
+    capsys.readouterr()
+    settings |= {"optimizer.learning_rate": 1e-9, "train.best_by": "accuracy"}
     child = transformer.train(
         config, settings | {"init_from": str(parent.folder)}, out=tmp_path / "child"
     )
+    assert "those of step 2" in capsys.readouterr().err, "of equal accuracies, the latest wins"
     scores = parent.evaluate()
     assert validations(child)[0] == validations(parent)[-1]
     assert (scores["loss"], scores["accuracy"]) == pytest.approx(validations(parent)[-1], 1e-5)
