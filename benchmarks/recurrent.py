@@ -67,6 +67,8 @@ class Contender:
             "optimizer.muon_learning_rate": rate,
             "optimizer.learning_rate": rate / 2,
             "train.epochs": epochs,
+            "train.consistency": 0,
+            "train.average_fraction": 0,
             "train.validate_every": 10**9,
             "decode.bleu_tokenizer": "13a",
         } | {f"model.{key}": value for key, value in model.items()}

@@ -13,11 +13,13 @@ model:
   decoder_layers: 4
   heads: 4
   mlp_width: 320
-  dropout: 0.2
+  dropout: 0.12
 optimizer:
   learning_rate: 7e-3
-  muon_learning_rate: 1e-2
+  muon_learning_rate: 1.5e-2
+  weight_decay: 0.15
 train:
+  consistency: 1.5
   batch_size: 32
   epochs: 20
 decode:

@@ -8,5 +8,9 @@ model:
   decoder_layers: 2
   heads: 1
   positions: none
+  dropout: 0.2
 optimizer:
   learning_rate: 5e-3
+  muon_learning_rate: 1e-2
+train:
+  consistency: 0

@@ -8,3 +8,4 @@ model:
   bias: false
 train:
   label_smoothing: 0.1
+  average_fraction: 0.1

@@ -53,3 +53,28 @@ def test_a_bad_label_is_refused_unless_it_has_no_weight(label):
     compiled = jax.jit(cross_entropy)
     assert np.isnan(compiled(logits, labels, np.array([1, 1]))[0])
     tiny.assert_close(compiled(logits, labels, np.array([1, 0])), (np.log(4), 1))
+
+
+def test_consistency_adds_the_two_way_divergence_of_each_pair_of_rows():
+    random = np.random.default_rng(0)
+    hidden, table = (
+        jnp.asarray(random.normal(size=(4, 6, 5))),
+        jnp.asarray(random.normal(size=(5, 9))),
+    )
+    labels, weights = (random.integers(0, n, (2, 6)).repeat(2, axis=0) for n in (9, 2))
+
+    def chunked(table):
+        return losses.chunked_cross_entropy(
+            lambda w, x: x @ w, table, hidden, labels, weights, 0.1, 1.5
+        )[0]
+
+    def written_out(table):
+        logs = jax.nn.log_softmax(hidden @ table)
+        partners = logs[np.array([1, 0, 3, 2])]
+        divergences = (jnp.exp(logs) * (logs - partners)).sum(-1)
+        return cross_entropy(logs, labels, weights, 0.1)[0] + 1.5 * (divergences * weights).sum()
+
+    found, expected = (jax.jit(jax.value_and_grad(f))(table) for f in (chunked, written_out))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, expected
+    )

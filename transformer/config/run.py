@@ -112,6 +112,9 @@ class TrainConfig:
     """Seeds the weights, the order of the batches and dropout."""
     label_smoothing: Rate = 0.0
     """Probability spread evenly over all classes."""
+    consistency: NonNegative = 0.0
+    """Weight of R-Drop: each row is run twice with different dropout, and the two predictions of
+    each token are drawn together. It helps on a small corpus, and doubles the cost of a step."""
     average_fraction: Rate = 0.0
     """Validate and keep a moving average of the weights that spans this share of the run."""
     log_every: Count = 50

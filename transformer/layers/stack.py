@@ -106,6 +106,7 @@ def apply(
     if config.embedding_norm:
         x = norm.apply(params["input_norm"], config, x)
     x = sharding.constrain(dropout(x, config.dropout, key), "batch")
+    x = x.astype(activation_type(config.precision))
 
     run_block: Any = functools.partial(block.apply, role=role, return_maps=return_maps)
     run_block = jax.checkpoint(run_block) if config.remat else run_block

@@ -61,7 +61,7 @@ def apply(
     places: ArrayLike | None = None,
 ) -> Output:
     """The model's output, given its encoder's."""
-    hidden, logits = encoded.output, None
+    hidden, logits = encoded.output.astype(jnp.float32), None
     pooled = pool(config, hidden, segment_ids, None if config.head == "masked_words" else places)
     if config.head == "classifier":
         features = pooled

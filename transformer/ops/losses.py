@@ -59,6 +59,15 @@ def _token_losses_derivative(smoothing: float, primals: Any, tangents: Any) -> A
     return losses, (slope * tangents[0].astype(jnp.float32)).sum(-1)
 
 
+def disagreement(
+    first: Float[Array, "*shape classes"], second: Float[Array, "*shape classes"]
+) -> Float[Array, "*shape"]:
+    """The mean of the two Kullback-Leibler divergences between two sets of logits."""
+    first, second = first.astype(jnp.float32), second.astype(jnp.float32)
+    # The normalisers cancel, because both distributions sum to one.
+    return ((jax.nn.softmax(first) - jax.nn.softmax(second)) * (first - second)).sum(-1) / 2
+
+
 def chunked_cross_entropy(
     project: Callable[[Any, Array], Array],
     params: Any,
@@ -66,10 +75,12 @@ def chunked_cross_entropy(
     labels: Int[ArrayLike, "batch length"],
     weights: Shaped[ArrayLike, "batch length"],
     smoothing: float = 0.0,
+    consistency: float | Array | None = None,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """`cross_entropy(project(params, hidden), ...)`, without the whole batch's logits at once.
 
     Under `grad`, each chunk's gradient is taken while its logits exist, so none is recomputed.
+    With `consistency`, rows come in equal pairs, and each pays that much of their `disagreement`.
     """
     batch, length = hidden.shape[:2]
     classes = jax.eval_shape(project, params, hidden).shape[-1]
@@ -87,7 +98,15 @@ def chunked_cross_entropy(
         return x.reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
     def chunk_loss(params: Any, chunk: tuple[Array, Array, Array]) -> Array:
-        return cross_entropy(project(params, chunk[0]), chunk[1], chunk[2], smoothing)[0]
+        hidden, labels, weights = chunk
+        logits = project(params, hidden)
+        total = cross_entropy(logits, labels, weights, smoothing)[0]
+        if consistency is None:
+            return total
+        pairs = logits.reshape(-1, 2, *logits.shape[1:])
+        return (
+            total + 2 * consistency * (disagreement(pairs[:, 0], pairs[:, 1]) * weights[::2]).sum()
+        )
 
     total = _sum_over_chunks(chunk_loss, params, split(hidden), split(labels), split(weights))
     return total, weights.sum()

@@ -33,6 +33,7 @@ class TrainState(struct.PyTreeNode):
     optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
     loss: Loss = struct.field(pytree_node=False)
     label_smoothing: float = struct.field(pytree_node=False)
+    consistency: float = struct.field(pytree_node=False)
     microbatches: int = struct.field(pytree_node=False)
     average_steps: float = struct.field(pytree_node=False)
 
@@ -44,6 +45,7 @@ def train_state(
     key: jax.Array | None = None,
     *,
     label_smoothing: float = 0.0,
+    consistency: float = 0.0,
     microbatches: int = 1,
     average_steps: float = 0,
     loss: Loss = losses.loss,
@@ -59,6 +61,7 @@ def train_state(
         optimizer=optimizer,
         loss=loss,
         label_smoothing=label_smoothing,
+        consistency=consistency,
         microbatches=microbatches,
         average_steps=average_steps,
     )
@@ -112,8 +115,11 @@ def _summed_gradients(state: TrainState, batch: Batch, key: jax.Array) -> Any:
 
     def of_part(part: Batch, key: jax.Array) -> Any:
         part = jax.tree.map(lambda x: sharding.constrain(x, "batch"), part)
+        options = {"consistency": state.consistency} if state.consistency else {}
         differentiate = jax.value_and_grad(state.loss, has_aux=True)
-        return differentiate(state.params, state.config, part, key, state.label_smoothing)
+        return differentiate(
+            state.params, state.config, part, key, state.label_smoothing, **options
+        )
 
     count = state.microbatches
     if count == 1:
