@@ -95,7 +95,7 @@ def _advance(
     params: Params, config: ModelConfig, carry: Carry, projected: Array
 ) -> tuple[Carry, Array]:
     cell, hidden = CELLS[config.cell], jax.tree.leaves(carry)[-1]
-    products: dict[str, Array] = {}
+    products: dict[str | None, Array] = {}
     for side, joined in ("i", projected), ("h", linear.apply(params["state"], config, hidden)):
         parts = jnp.split(joined.astype(jnp.float32), len(cell.gates), axis=-1)
         products |= {side + gate: part for gate, part in zip(cell.gates, parts, strict=True)}
