@@ -192,7 +192,13 @@ def test_the_command_prints_continuations_alone(short, tmp_path, capsys, monkeyp
         (
             "google-t5/t5-small",
             "Seq2SeqLM",
-            ["translate English to German: " + "The house is small, and the garden is green. " * 9],
+            [
+                "translate English to German: The committee met on Monday to discuss the budget "
+                "for the coming year, and after a long debate about schools, hospitals and the "
+                "repair of the old bridge over the river, its members agreed to raise taxes on "
+                "fuel, to postpone the new library, and to ask the regional government for a loan "
+                "that would be repaid over twenty years from the income of the harbour."
+            ],
         ),
     ],
 )

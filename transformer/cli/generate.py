@@ -1,6 +1,5 @@
 """`transformer generate`, and the options that it shares with `chat`."""
 
-import functools
 import json
 import sys
 from collections import Counter
@@ -70,13 +69,12 @@ def generate(
         "seed": seed,
         "slide": slide,
     }
-    complete = functools.partial(writer.generate, **settings)
-    complete([])  # Wrong options are refused before any input is waited for.
+    writer.generate([], **settings)  # Wrong options are refused before any input is waited for.
     reads_lines = prompt is None and (source is not None or not sys.stdin.isatty())
     reasons: Counter[str] = Counter()
     with options.results(output, [source] * reads_lines) as file:
         for lines in read_available(source, encoding, PROMPTS_AT_ONCE) if reads_lines else ():
-            for text in complete(lines):
+            for text in writer.generate(lines, **settings):
                 print(_as_json(text) if as_json else one_line(text), file=file)
                 reasons[text.reason] += 1
             file.flush()
@@ -84,7 +82,7 @@ def generate(
             counts = ", ".join(f"{reason} {count:,}" for reason, count in reasons.most_common())
             log.info(f"Stopped: {counts}." if reasons else f"{source} holds no prompts.")
         elif as_json:
-            print(_as_json(complete(prompt or "")), file=file)
+            print(_as_json(writer.generate(prompt or "", **settings)), file=file)
         else:
             text = show(writer.stream(prompt or "", **settings), file)
             if text.slid:
