@@ -50,6 +50,8 @@ class Prepared:
     """Settings that the data dictates, such as `model.vocab_size`."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """Settings that suit the data, for keys that no config sets. None may affect preparation."""
+    tuning: dict[str, Any] = field(default_factory=dict)
+    """Optimiser settings for going on from a parent, where the usual gentle ones do not suit."""
     score: Callable[[Bundle], Scores] = lambda _: {}
     """Validation scores other than the loss."""
     samples: Callable[[Bundle], str] = lambda _: ""

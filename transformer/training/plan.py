@@ -103,7 +103,8 @@ def begin(settings: Settings, parent: Bundle | None) -> Plan:
             hint = " Set tokenizer.vocab_size instead." if key == "model.vocab_size" else ""
             raise UserError(f"{key} follows from the data, which makes it {value}.{hint}")
     if parent:
-        inherited = merge(inherited, {"optimizer": _gentler(config), "init_from": config.init_from})
+        optimizer = _gentler(config) | prepared.tuning
+        inherited = merge(inherited, {"optimizer": optimizer, "init_from": config.init_from})
         config = resolve(settings, prepared.defaults, inherited, prepared.facts)
     record = Record(
         config=_stored(config),

@@ -65,6 +65,7 @@ def test_the_parents_labels_and_head_are_kept_only_if_they_cover_the_data(tmp_pa
             for n in ("embedding", "classifier")
         ]
         assert run.prepared.usage.labels == labels
+        assert run.config.optimizer.name == ("adamw" if labels == untrained.LABELS else "muon")
         assert same == [True, labels == untrained.LABELS]
 
 

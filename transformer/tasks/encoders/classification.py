@@ -74,6 +74,7 @@ def prepare(config: RunConfig, parent: Bundle | None) -> Prepared:
             "data": {"row_length": corpus.row_length},
         },
         defaults=merge(defaults, {"model": {"token_types": types}}),
+        tuning=recipe.tuning(parent, names),
         score=lambda bundle: labels.accuracy(bundle, valid),
     )
 

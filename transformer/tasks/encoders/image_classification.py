@@ -75,6 +75,7 @@ def prepare(config: RunConfig, parent: Bundle | None) -> Prepared:
         summary="\n".join([*lines, labels.summary(names, train.labels)]),
         facts={"model": {"classes": len(names), "max_length": length}},
         defaults=recipe.for_pictures(len(train), parent),
+        tuning=recipe.tuning(parent, names),
         score=lambda bundle: labels.accuracy(bundle, validation),
     )
 

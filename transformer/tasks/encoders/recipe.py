@@ -9,6 +9,7 @@ from transformer.bundle import Bundle
 from transformer.config import ModelConfig
 
 FEWEST_STEPS, FEWEST_TUNING_STEPS = 300, 100
+SMALL_WIDTH = 256
 
 
 class _Size(NamedTuple):
@@ -67,6 +68,14 @@ def new_head(parent: ModelConfig) -> dict[str, Any]:
     """
     is_bert = parent.pooler and parent.family == "encoder" and not parent.unit_vectors
     return {"pooler": is_bert, "pooling": "first" if is_bert else parent.pooling}
+
+
+def tuning(parent: Bundle | None, labels: tuple[str, ...]) -> dict[str, Any]:
+    """Rates for a new head on a small parent, which at a large model's rates learns too little."""
+    if parent is None or parent.usage.labels == labels or parent.config.width > SMALL_WIDTH:
+        return {}
+    scale = min(1, 128 / parent.config.width)
+    return {"name": "muon", "learning_rate": 2e-3 * scale, "muon_learning_rate": 3e-3 * scale}
 
 
 def _epochs(amount: int, usual: int, usual_amount: float) -> int:
