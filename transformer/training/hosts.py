@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
+from transformer import sharding
 from transformer.errors import RunError, UserError
 from transformer.report import log
 
@@ -68,8 +70,18 @@ def join(detect: bool = False) -> None:
     options = None if jax.distributed.is_initialized() else launch_options(os.environ, detect)
     if options is not None:
         jax.distributed.initialize(**options)
+        if jax.process_count() > 1 and sharding.platform() == "cpu":
+            _keep_standard_output_for_python()
     if not is_first():
         log.setLevel(logging.ERROR)
+
+
+def _keep_standard_output_for_python() -> None:
+    """Gloo announces each connection on standard output, where it would mix with the results."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
 
 
 def is_first() -> bool:
