@@ -1,7 +1,8 @@
 """The models and data that the training benchmarks time, and our side of each."""
 
+import atexit
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -96,9 +97,11 @@ def trainer_for(work: Workload) -> Trainer:
 def our_steps(trainer: Trainer) -> Callable[[int], tuple[float, float]]:
     """A function that trains for some steps. It returns their tokens, and the wait for data."""
     state = trainer.step.spread(trainer.initial_state())
-    batches: Iterator[Any] = trainer.step.feed(
+    batches: Any = trainer.step.feed(
         trainer.plan.prepared.train, trainer.config, range(trainer.plan.steps)
     )
+
+    atexit.register(batches.close)
 
     def run(steps: int) -> tuple[float, float]:
         nonlocal state

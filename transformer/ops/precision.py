@@ -70,7 +70,18 @@ def _narrow_backward(axes: str, weight_type: Any, saved: Any, cotangent: jax.Arr
     narrow = cotangent.astype(jnp.bfloat16)
     by_input = einsum(f"no,{axes}->ni", narrow, weight, cotangent.dtype)
     left, right = (narrow, x) if axes == "oi" else (x, narrow)
-    return by_input, einsum("na,nb->ab", left, right, weight_type)
+    return by_input, _over_rows(left, right, weight_type)
+
+
+def _over_rows(left: jax.Array, right: jax.Array, result: Any) -> jax.Array:
+    """`left.T @ right`."""
+    if sharding.platform() != "cpu":
+        return einsum("na,nb->ab", left, right, result)
+    if left.shape[1] > right.shape[1]:
+        return _over_rows(right, left, result).T
+    # XLA's fast CPU product takes no transposed left side, and falls back to float32 for one. The
+    # barrier makes it transpose the narrower operand instead.
+    return einsum("an,nb->ab", jax.lax.optimization_barrier(left.T), right, result)
 
 
 _narrow_product.defvjp(_narrow_forward, _narrow_backward)
