@@ -42,11 +42,11 @@ def output_params(params: Params) -> Params:
 
 
 def logits(
-    params: Params, config: ModelConfig, hidden: Float[Array, "*shape width"]
+    params: Params, config: ModelConfig, hidden: Float[Array, "*shape width"], wide: bool = False
 ) -> Float[Array, "*shape vocab"]:
-    """A score for each token of the vocabulary."""
+    """A score for each token of the vocabulary. `wide` ones are float32 in any precision."""
     if config.scale_outputs:
         hidden *= config.width**-0.5
     if not config.tie_embeddings:
-        return linear.apply(params["output"], config, hidden)
-    return linear.apply(params["embedding"] | params.get("output", {}), config, hidden, True)
+        return linear.apply(params["output"], config, hidden, wide=wide)
+    return linear.apply(params["embedding"] | params.get("output", {}), config, hidden, True, wide)

@@ -17,10 +17,14 @@ def spec(
 
 
 def apply(
-    params: Params, config: ModelConfig, x: Float[Array, "*batch inputs"], transposed: bool = False
+    params: Params,
+    config: ModelConfig,
+    x: Float[Array, "*batch inputs"],
+    transposed: bool = False,
+    wide: bool = False,
 ) -> Float[Array, "*batch outputs"]:
-    """`x @ weight + bias`, in the model's precision."""
-    y = matmul(x, params["weight"], config.precision, transposed)
+    """`x @ weight + bias`, in the model's precision. A `wide` result is not rounded to it."""
+    y = matmul(x, params["weight"], config.precision, transposed, wide)
     if "bias" in params:
         y += jax.lax.broadcast_to_rank(params["bias"].astype(y.dtype), y.ndim)
     return y

@@ -60,4 +60,5 @@ def step(
     """Feeds tokens to a cache from `stack.empty_cache`, and returns the logits of the next."""
     hidden, cache, _ = decode(params, config, tokens, cache=state)
     assert cache is not None
-    return embedding.logits(params, config, hidden), cache
+    # GPT-2's logits lie near -100, where bfloat16 moves in steps of a half.
+    return embedding.logits(params, config, hidden, wide=True), cache

@@ -42,9 +42,11 @@ def einsum(equation: str, left: jax.Array, right: jax.Array, result: Any = None)
     return jnp.einsum(equation, left, right, precision=exact, preferred_element_type=result)
 
 
-def matmul(x: jax.Array, weight: jax.Array, precision: str, transposed: bool = False) -> jax.Array:
-    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`."""
-    rows = x.reshape(-1, x.shape[-1]).astype(activation_type(precision))
+def matmul(
+    x: jax.Array, weight: jax.Array, precision: str, transposed: bool = False, wide: bool = False
+) -> jax.Array:
+    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`. `wide` sums stay float32."""
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32 if wide else activation_type(precision))
     axes = "oi" if transposed else "io"
     if precision == "bfloat16":
         product = _narrow_product(axes, weight.dtype, rows, weight)
