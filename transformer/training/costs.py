@@ -9,6 +9,7 @@ import numpy as np
 from transformer import models
 from transformer.config import ModelConfig
 from transformer.models.losses import Batch
+from transformer.tasks.encoders.inputs import image_tokens
 
 PEAK_FLOPS = {
     "H100 PCIe": 756e12,
@@ -41,8 +42,7 @@ def step_flops(config: ModelConfig, batch: Batch) -> float:
     """
     specs = models.spec(config)
     if "images" in batch:
-        patches = (config.image_size // config.patch_size) ** 2 + 1
-        source = target = np.full((len(batch["images"]), 1), patches)
+        source = target = np.full((len(batch["images"]), 1), image_tokens(config))
     elif "tokens" in batch:
         source = target = _segment_sizes(batch["tokens"], batch.get("segment_ids"))
     else:

@@ -3,10 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
-
 from transformer.bundle import Bundle
 from transformer.config import ModelConfig
+from transformer.tasks.budget import budget
 
 FEWEST_STEPS, FEWEST_TUNING_STEPS = 300, 100
 SMALL_WIDTH = 256
@@ -83,9 +82,7 @@ def _epochs(amount: int, usual: int, usual_amount: float) -> int:
 
 
 def _budget(rows: int, batch: int, epochs: int, fewest_steps: int) -> dict[str, int]:
-    batch = max(1, min(batch, rows // 4))
-    batch += -batch % math.lcm(8, jax.device_count())
-    return {"batch_size": batch, "epochs": max(epochs, math.ceil(fewest_steps * batch / rows))}
+    return budget(rows, min(batch, rows // 4), epochs, fewest_steps, multiple=8)
 
 
 def _from_scratch(size: _Size, rows: int, batch: int, epochs: int) -> dict[str, Any]:

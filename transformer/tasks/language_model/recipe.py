@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
+from transformer.tasks.budget import budget
 
 
 class _Size(NamedTuple):
@@ -33,13 +33,8 @@ TUNING_EPOCHS, TUNING_BATCH_TOKENS, FEWEST_TUNING_STEPS = 3, 2048, 30
 def suited(rows: int, row_length: int, tuning: bool) -> dict[str, Any]:
     """Settings for so many rows. `tuning` a trained model takes smaller batches and few epochs."""
     size = next(size for size in _SIZES if rows * row_length <= size.up_to_tokens)
-    batch = max(1, (TUNING_BATCH_TOKENS if tuning else size.batch_tokens) // row_length)
-    batch = min(batch, rows)
-    batch += -batch % jax.device_count()
+    batch = min(rows, (TUNING_BATCH_TOKENS if tuning else size.batch_tokens) // row_length)
     epochs = min(size.epochs, TUNING_EPOCHS) if tuning else size.epochs
-    epochs = max(
-        epochs, math.ceil((FEWEST_TUNING_STEPS if tuning else FEWEST_STEPS) * batch / rows)
-    )
     shape = {
         "width": size.width,
         "decoder_layers": size.layers,
@@ -52,5 +47,5 @@ def suited(rows: int, row_length: int, tuning: bool) -> dict[str, Any]:
             "learning_rate": size.learning_rate,
             "muon_learning_rate": size.muon_learning_rate,
         },
-        "train": {"batch_size": batch, "epochs": epochs},
+        "train": budget(rows, batch, epochs, FEWEST_TUNING_STEPS if tuning else FEWEST_STEPS),
     }

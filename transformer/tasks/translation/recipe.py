@@ -1,9 +1,10 @@
 """Model size and training budget for a corpus of a given size."""
 
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
-import jax
+from transformer.tasks.budget import budget
 
 
 class _Size(NamedTuple):
@@ -30,10 +31,8 @@ FEWEST_STEPS = 300
 def suited(target_tokens: int, row_length: int) -> dict[str, Any]:
     """Settings for a corpus: a larger one gets a larger model, less dropout and fewer epochs."""
     size = next(size for size in _SIZES if target_tokens <= size.up_to_tokens)
-    rows = max(8, size.batch_tokens // row_length)
-    rows += -rows % jax.device_count()
+    rows, batch = Fraction(target_tokens, row_length), max(8, size.batch_tokens // row_length)
     epochs = min(40, max(5, round(20 * (4e5 / target_tokens) ** 0.2)))
-    epochs = max(epochs, math.ceil(FEWEST_STEPS * rows * row_length / target_tokens))
     return {
         "model": {
             "width": size.width,
@@ -47,5 +46,5 @@ def suited(target_tokens: int, row_length: int) -> dict[str, Any]:
             "learning_rate": size.learning_rate,
             "muon_learning_rate": size.muon_learning_rate,
         },
-        "train": {"batch_size": rows, "epochs": epochs},
+        "train": budget(rows, batch, epochs, FEWEST_STEPS),
     }
