@@ -74,6 +74,22 @@ class Bundle:
             raise UserError("This model has no tokenizer, so it cannot read text.")
         return self.tokenizer
 
+    def check(self) -> None:
+        """Refuses parameters or a tokenizer that are not those of the config."""
+        given, wanted = (
+            {(path, leaf.shape) for path, leaf in jax.tree.leaves_with_path(tree)}
+            for tree in (self.params, models.spec(self.config))
+        )
+        wrong = [jax.tree_util.keystr(x, simple=True, separator="/") for x, _ in given ^ wanted]
+        if wrong:
+            raise UserError(f"The parameters do not fit the model's config: see {min(wrong)}.")
+        rows = self.config.vocab_size
+        if self.tokenizer is not None and not self.tokenizer.fits(rows):
+            raise UserError(
+                f"The tokenizer has {self.tokenizer.vocab_size:,} tokens, and the model's "
+                f"vocab_size is {rows:,}. Use the tokenizer that these weights were trained with."
+            )
+
     @functools.cached_property
     def mesh(self) -> Mesh:
         """The mesh that the weights are on, or else a data-parallel one over all devices."""
@@ -85,6 +101,7 @@ class Bundle:
     @functools.cached_property
     def running(self) -> tuple[Params, ModelConfig]:
         """The weights on `mesh`, and the config with its precision chosen for inference."""
+        self.check()
         config = dataclasses.replace(self.config, precision=resolve(self.config.precision, False))
         placements = sharding.shardings(self.mesh, models.spec(config))
         return jax.device_put(self.params, placements), config

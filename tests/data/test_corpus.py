@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.hub import examples as pretrained
 from transformer.config.run import DataConfig, TokenizerConfig
 from transformer.data import corpus as corpus_module
 from transformer.data import encoding, examples, texts
@@ -204,8 +205,8 @@ def test_a_document_in_pieces_is_predicted_whole_with_its_end_held_out(
     train, valid = (predicted_text(rows, corpus.tokenizer) for rows in (corpus.train, corpus.valid))
     assert train + valid == text
     assert corpus.valid_examples() == [(valid,)]
-    assert corpus.valid_bytes == len(valid.encode())
-    assert 0 <= corpus.valid_bytes - len(text.encode()) / 10 < 4
+    assert corpus.splits.valid.size("text") == len(valid.encode())
+    assert 0 <= corpus.splits.valid.size("text") - len(text.encode()) / 10 < 4
     assert (corpus.train.examples, corpus.train.length, corpus.row_length) == (1, 17, 16)
 
 
@@ -230,3 +231,11 @@ def test_multi30k_packs_into_full_rows_of_64():
     assert (corpus.train.examples, corpus.valid.examples) == (29_000, 1014)
     assert (corpus.row_length, corpus.tokenizer.vocab_size) == (64, 8000)
     assert min(corpus.train.tokens) / (64 * len(corpus.train)) > 0.97
+
+
+def test_text_that_a_given_tokenizer_cannot_spell_is_counted(write, capsys):
+    files = write([("a b", "c 狗 猫"), ("b", "a")])
+    prepare(DataConfig(train=files, valid=files), pretrained.tokenizer("t5"), FIELDS)
+    notices = capsys.readouterr().err
+    assert "cannot spell all of the target: 2 of its tokens (33.3%)" in notices
+    assert "all of the source" not in notices

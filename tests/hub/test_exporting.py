@@ -77,7 +77,7 @@ def test_any_other_model_gets_our_format_and_a_reason(tmp_path, monkeypatch, kin
     ],
 )
 def test_a_tokenizer_that_transformers_would_change_means_our_format(tmp_path, other, reason):
-    original = dataclasses.replace(bundle("gpt2"), tokenizer=other)
+    original = dataclasses.replace(bundle("gpt2", vocab_size=22), tokenizer=other)
     assert reason in hub.export(original, tmp_path / "out")
     assert_same(hub.load(tmp_path / "out"), original)
 

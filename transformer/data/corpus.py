@@ -41,11 +41,6 @@ class Corpus:
         """The raw text of every validation example, in order and without `data.prefix`."""
         return self.splits.valid.examples()
 
-    @property
-    def valid_bytes(self) -> int:
-        """The UTF-8 bytes of the validation text."""
-        return sum(map(self.splits.valid.size, self.splits.valid.fields))
-
 
 @dataclass(frozen=True)
 class _Tokenised:
@@ -138,6 +133,7 @@ def prepare(
     ]
     summary = "\n".join(lines)
     log.info(summary)
+    _warn_of_unknown(train_tokens, fitted.unknown_id)
     identity = fitted.fingerprint() + train.fingerprint + valid.fingerprint
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     return Corpus(fitted, row_length, train.rows, valid.rows, splits, fingerprint, summary)
@@ -220,6 +216,19 @@ def _cached_rows(
     streams = tuple(side.tokens for side in split.sides)
     rows = Rows(streams, spans.reshape(len(streams), -1, 2), owners, offsets, length)
     return rows, (folder / "fingerprint").read_text()
+
+
+def _warn_of_unknown(split: _Tokenised, unknown_id: int | None) -> None:
+    """Text that a given vocabulary cannot spell is lost, and the loss falls all the faster."""
+    if unknown_id is None:
+        return
+    for field, side in zip(split.texts.fields, split.sides, strict=False):
+        parts = np.array_split(side.tokens, len(side.tokens) // 2**24 + 1)
+        if count := sum(np.count_nonzero(part == unknown_id) for part in parts):
+            log.warning(
+                f"The tokenizer cannot spell all of the {field}: {count:,} of its tokens"
+                f" ({count / len(side.tokens):.1%}) are the unknown one, and their text is lost."
+            )
 
 
 def _describe(title: str, name: str, part: _Part, blank: Texts) -> list[str]:

@@ -23,7 +23,7 @@ def export(bundle: Bundle, folder: str | os.PathLike[str]) -> str:
     With several hosts, all must call it together, and the first one writes.
     """
     specs = models.spec(bundle.config)
-    weights.check_params(bundle.params, specs)
+    bundle.check()
     try:
         settings, unsaid = configs.fit(bundle.config)
         if bundle.tokenizer is not None:

@@ -32,7 +32,7 @@ def arguments(
 def build(arguments: Settings, config: ModelConfig) -> Tokenizer:
     """The model's tokenizer, which must spell text with rows of its embedding table."""
     tokenizer = PretrainedTokenizer(**arguments)
-    if not tokenizer.special_ids.issuperset(range(config.vocab_size, tokenizer.vocab_size)):
+    if not tokenizer.fits(config.vocab_size):
         raise UserError(
             f"Its tokenizer has {tokenizer.vocab_size:,} tokens and its vocab_size is "
             f"{config.vocab_size:,}. Use the tokenizer that was saved with these weights."

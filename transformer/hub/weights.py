@@ -121,13 +121,6 @@ def write_params(
     save_file(tensors, path, metadata)
 
 
-def check_params(params: Params, specs: Specs) -> None:
-    """Refuses parameters that are not those of the config, which an export would lose."""
-    given, wanted = ({(p, x.shape) for p, x in flatten(tree).items()} for tree in (params, specs))
-    if wrong := {path for path, _ in given ^ wanted}:
-        raise UserError(f"The parameters do not fit the model's config: see {listed(wrong)}.")
-
-
 def listed(names: Iterable[str], most: int = 4) -> str:
     """The first few names, and how many more there are."""
     names = sorted(names)

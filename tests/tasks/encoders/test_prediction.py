@@ -5,14 +5,17 @@ import json
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from PIL import Image
 from sklearn import metrics
 
 from tests import tiny
+from tests.hub import examples
 from tests.tasks.encoders import untrained
 from tests.tasks.encoders.untrained import LABELS
-from transformer import UserError, api, cli
+from transformer import Model, UserError, api, cli
 from transformer.cli import process
+from transformer.data.tokenizers import PretrainedTokenizer
 from transformer.tasks.base import format_scores
 from transformer.tasks.encoders import labels
 from transformer.tasks.encoders.inputs import image_inputs, text_inputs
@@ -178,3 +181,21 @@ def test_a_picture_gives_one_result_as_a_file_an_image_or_an_array(command, tmp_
     line = f"{path}\t{expected[0][0]}\t{chances.max():.4f}\n"
     assert command("predict", model, tmp_path) == command("predict", model, "--input", path) == line
     assert "Cannot read gone.png" in command("predict", model, stdin="gone.png\n", status=2)
+
+
+@pytest.mark.parametrize("rows", [9, 14])
+def test_only_words_fill_a_mask_whether_the_table_or_the_tokenizer_is_larger(rows):
+    library = tokenizers.Tokenizer.from_str(examples.tokenizer_file("<s> $A </s>"))
+    library.add_special_tokens(["<added>"])
+    bert = examples.bundle("bert", head="masked_words", vocab_size=rows)
+    model = Model(bert.params, bert.config, PretrainedTokenizer(library.to_str(), 0, 1, 2, 3))
+    [words] = model.predict("a [MASK]", top=20)
+    assert sorted(word.label for word in words) == ["a", "b", "c"]
+
+
+def test_parts_that_do_not_belong_together_are_refused_and_give_no_nan():
+    model, small = untrained.model(), untrained.model(vocab_size=24, max_length=4)
+    with pytest.raises(UserError, match="the model's vocab_size is 24"):
+        small.embed("zz")
+    with pytest.raises(UserError, match="do not fit the model's config: see embedding/weight"):
+        Model(small.params, model.config, model.tokenizer).embed("zz")

@@ -35,6 +35,8 @@ class Tokenizer(ABC):
     mask_id: int | None
     special_ids: frozenset[int]
     """All control ids. `decode` drops them, and no text that spells one encodes to it."""
+    unknown_id: int | None = None
+    """What text becomes if the vocabulary cannot spell it. Ours can spell any."""
     chat_template: str | None = None
     starts_text: bool = True
     """Whether the model expects `start_id` in front of plain text. GPT-2 and T5 do not."""
@@ -59,6 +61,10 @@ class Tokenizer(ABC):
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end generated text."""
         return (self.end_id,)
+
+    def fits(self, rows: int) -> bool:
+        """Whether an embedding table of so many rows has one for each token that spells text."""
+        return self.special_ids.issuperset(range(rows, self.vocab_size))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, after NFC if it `composes`. No control token is added."""

@@ -35,6 +35,8 @@ class SentencePieceTokenizer(Tokenizer):
         if self._mark_bytes:
             # With bytes to fall back on, the unknown token stands for no text.
             self._names[model.unk_id()] = model.id_to_piece(model.unk_id())
+        else:
+            self.unknown_id = model.unk_id()
         self.special_ids = frozenset(self._names)
 
     def _add_control(self, name: str) -> int:

@@ -112,8 +112,8 @@ def _fill_masks(
             places = np.argsort(batch["tokens"] != mask, axis=1, kind="stable")[:, :most]
             yield indices, batch | {"places": places.astype(np.int32)}
 
-    is_word = np.arange(bundle.config.vocab_size) < tokenizer.vocab_size
-    is_word[list(tokenizer.special_ids)] = False
+    rows = np.arange(bundle.config.vocab_size)
+    is_word = (rows < tokenizer.vocab_size) & ~np.isin(rows, list(tokenizer.special_ids))
     likeliest = functools.partial(_likeliest, is_word=is_word, top=min(top, int(is_word.sum())))
     results: list[list[Any]] = [[] for _ in texts]
     for index, found in _run(bundle, likeliest, batches()):
