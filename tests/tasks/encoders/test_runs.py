@@ -104,3 +104,17 @@ def test_a_child_starts_at_its_parents_score_which_evaluate_gives_too(tmp_path, 
     scores = parent.evaluate()
     assert validations(child)[0] == validations(parent)[-1]
     assert (scores["loss"], scores["accuracy"]) == pytest.approx(validations(parent)[-1], 1e-5)
+
+
+def test_test_pictures_are_checked_before_training(tmp_path, capsys):
+    for split, count in ("train", 6), ("test", 2):
+        for n in range(count):
+            (folder := tmp_path / split / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (5, 7), (20 * n, 0, 99)).save(folder / f"{n}.png")
+    settings = {f"data.{split}": str(tmp_path / split) for split in ("train", "test")}
+    settings["data.valid"] = settings["data.test"]
+    begin(settings, config="classify_images")
+    assert "2 test pictures are also in the training data" in capsys.readouterr().err
+    (tmp_path / "test/a/0.png").write_text("no picture")
+    with pytest.raises(UserError, match=r"0\.png is damaged"):
+        begin(settings | {"data.valid": None}, config="classify_images")

@@ -50,6 +50,7 @@ def prepare(config: RunConfig, parent: Bundle | None) -> Prepared:
     """Decodes the pictures at the model's size, and numbers their labels."""
     data, model, processing = config.data, config.model, image_processing(parent)
     train, valid = _training_splits(data, model, processing)
+    test = _read(data, "test", model, processing)
     names = labels.choose(train.labels, valid.labels, parent)
     flip = _has_colour(train) if data.flip is None else data.flip
     change = functools.partial(augment, flip=flip) if data.augment else None
@@ -59,8 +60,9 @@ def prepare(config: RunConfig, parent: Bundle | None) -> Prepared:
         f"Training data ({train.name}): {len(train):,} pictures, {model.image_size} pixels a side",
         f"Validation data ({valid.name}): {len(valid):,} pictures",
     ]
-    if seen := np.isin(valid.identities, train.identities).sum():
-        lines.append(f"{seen:,} validation pictures are also in the training data.")
+    for split, images in ("validation", valid), ("test", test):
+        if images and (seen := np.isin(images.identities, train.identities).sum()):
+            lines.append(f"{seen:,} {split} pictures are also in the training data.")
     if data.augment:
         lines.append(f"Training pictures are turned, zoomed and shifted{', and mirrored' * flip}.")
     log.info("\n".join(lines))
@@ -103,7 +105,6 @@ def _read(
 def _training_splits(
     data: DataConfig, config: ModelConfig, processing: ImageProcessing
 ) -> tuple[Images, Images]:
-    open_split(data, "test", FIELDS)  # A wrong path shows now, and not when training ends.
     train = _read(data, "train", config, processing)
     assert train is not None, "open_split refuses a run with no training data"
     valid = _read(data, "valid", config, processing)
