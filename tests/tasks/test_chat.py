@@ -122,6 +122,13 @@ def test_a_reply_that_is_abandoned_counts_as_far_as_it_got(model):
     assert conversation.send("b").tokens == fresh.send("b").tokens
 
 
+def test_a_stream_gives_what_it_held_back_when_the_context_fills(model):
+    whole = model.chat(seed=1).send("c" * 104)
+    assert whole and whole.reason == "context full"
+    stream = model.chat(seed=1, stop=whole + "!").stream("c" * 104)
+    assert "".join(stream) == stream.result == whole
+
+
 def test_old_turns_are_dropped_with_a_notice_and_the_system_message_stays(model, capsys):
     options = {"max_new_tokens": 8, "temperature": 0}
     conversation = model.chat("abc", turns(*["abcd"] * 8), **options)

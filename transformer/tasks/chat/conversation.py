@@ -79,6 +79,7 @@ class Conversation:
             yield
         draft.finish("context full")
         reply["content"] = "".join(draft.pieces)
+        yield
 
     def _fit(self, messages: list[Message]) -> list[int]:
         """The ids that ask for a reply, without as many old turns as leave no room for one."""
