@@ -52,6 +52,14 @@ def test_scores_are_those_of_each_document_alone(tmp_path):
     assert scores["bits_per_byte"] == pytest.approx(nats / math.log(2) / 10, 1e-5)
 
 
+def test_a_file_is_not_emptied_for_outputs_that_the_task_does_not_have(tmp_path):
+    for name in "text.txt", "kept.txt":
+        (tmp_path / name).write_text("abc")
+    with pytest.raises(transformer.UserError, match="have outputs to save"):
+        make().evaluate(tmp_path / "text.txt", output=tmp_path / "kept.txt")
+    assert (tmp_path / "kept.txt").read_text() == "abc"
+
+
 def test_less_text_than_one_window_trains_scores_and_generates(tmp_path):
     (tmp_path / "text.txt").write_text("to be or not to be, that is it")
     settings = {"model.width": 16, "model.decoder_layers": 1, "model.max_length": 64}

@@ -9,9 +9,10 @@ import pytest
 
 import transformer
 from tests import own_attention, runs
+from transformer.bundle import Usage
 from transformer.config import loading
 from transformer.data.encoding import encode_rows
-from transformer.tasks import base
+from transformer.tasks import base, translation
 from transformer.tasks.translation import recipe, scores, search
 from transformer.tasks.translation.batches import as_split
 from transformer.training import plan
@@ -161,3 +162,42 @@ def test_the_shipped_translators_have_their_stated_sizes(name, least, most):
     config = plan.resolve(loading.read_settings(name))
     model = dataclasses.replace(config.model, vocab_size=config.tokenizer.vocab_size)
     assert least <= transformer.count(transformer.spec(model)) <= most
+
+
+@pytest.mark.parametrize(
+    ("rival", "asked", "expected"),
+    [
+        (Usage(longest=32), None, ""),
+        (Usage(longest=32), "Two ", "Two "),
+        (Usage(longest=32, prefix="A "), None, "A "),
+        (Usage(), None, "The "),
+    ],
+    ids=["trained with none", "asked for", "trained with its own", "pretrained"],
+)
+def test_a_rival_is_not_handed_a_prefix_that_it_never_saw(tmp_path, rival, asked, expected):
+    (tmp_path / "test.tsv").write_text("source\ttarget\ndog\tchien\n")
+    model = transformer.Model(*untrained(), Usage(longest=32, prefix="The "))
+    other = transformer.Model(*untrained(), rival)
+    with mock.patch.object(translation, "translate", wraps=search.translate) as called:
+        model.evaluate(tmp_path / "test.tsv", beam=1, against=other, prefix=asked)
+    prefixes = {call.args[0]: call.kwargs["prefix"] for call in called.call_args_list}
+    assert prefixes == {model: asked or "The ", other: expected}
+
+
+def test_evaluation_cuts_a_long_line_as_translation_does(tmp_path):
+    line, path = "The The The The The The", tmp_path / "test.tsv"
+    path.write_text(f"source\ttarget\n{line}\tLe chien.\n")
+    params, config, tokenizer = untrained()
+    model = transformer.Model(params, dataclasses.replace(config, max_length=16), tokenizer)
+    found = model.evaluate(path, beam=1, truncate=True, output=tmp_path / "out")
+    cut = model.translate(line, beam=1, truncate=True)
+    assert (tmp_path / "out").read_text() == f"{cut}\n" != f"{model.translate(line, beam=1)}\n"
+    path.write_text(f"source\ttarget\n{line[:15]}\tLe chien.\n")
+    assert found["loss"] == model.evaluate(path, beam=1)["loss"]
+
+
+def test_bytes_that_are_not_text_are_refused_in_a_line_and_in_a_prefix():
+    model = transformer.Model(*untrained())
+    for text, prefix in ("caf\udce9", ""), ("dog", "caf\udce9"):
+        with pytest.raises(transformer.UserError, match="not UTF-8 text"):
+            model.translate(text, prefix=prefix, beam=1)

@@ -18,7 +18,6 @@ from transformer.models.losses import Batch
 from transformer.params import Params
 from transformer.tasks.base import as_texts
 from transformer.tasks.encoders import inputs
-from transformer.tasks.generation import require_unicode
 from transformer.tasks.translation.search import translate
 from transformer.viz import Attention, AttentionMap
 
@@ -89,7 +88,6 @@ def _picture(bundle: Bundle, picture: Picture) -> Attention:
 def _text(given: Any, what: str = "text") -> str:
     if not isinstance(given, str) or not given.strip():
         raise UserError(f"Attention needs one {what} that is not blank, and got {given!r:.60}.")
-    require_unicode(given, f"The {what}")
     return as_texts(given)[0]
 
 

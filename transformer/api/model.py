@@ -176,6 +176,8 @@ class Model(Bundle):
             ]
         if against is not None and task is not tasks.TASKS["translation"]:
             raise UserError("Only translators can be tested against each other.")
+        if output is not None and not task.has_outputs:
+            raise UserError("Only translators and classifiers have outputs to save. Drop --output.")
 
         outputs: list[str] = []
         inputs = [source.test] if isinstance(source.test, str) else source.test or ()

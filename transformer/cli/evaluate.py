@@ -51,7 +51,7 @@ def evaluate(
         against=options.open_model(against, "evaluate", precision=precision) if against else None,
         output=output,
         prefix=prefix,
-        truncate=truncate,
+        truncate=truncate or None,
         encoding=encoding,
         source=source,
         target=target,

@@ -33,6 +33,14 @@ def one_line(text: str) -> str:
     return _LINE_BREAKS.sub(" ", text)
 
 
+def require_unicode(text: str, what: str) -> None:
+    """Refuses the stray surrogates that bytes of another encoding leave in a string."""
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UserError(f"{what} holds bytes that are not UTF-8 text.") from None
+
+
 def read_lines(path: str | None, encoding: str = "utf-8") -> Iterator[str]:
     """Every line, blank ones too, cleaned and without its end. None or "-" is standard input."""
     return itertools.chain.from_iterable(map(split_lines, read_blocks(path, encoding)))

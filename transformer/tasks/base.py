@@ -14,12 +14,13 @@ from transformer import sharding
 from transformer.bundle import Bundle, Usage
 from transformer.config import DataConfig, DecodeConfig, ModelConfig, RunConfig
 from transformer.data.holdout import read_splits
-from transformer.data.lines import clean, one_line
+from transformer.data.lines import clean, one_line, require_unicode
 from transformer.data.sources import Source, open_split
 from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
 from transformer.models import losses
 from transformer.models.losses import Batch
+from transformer.report import log
 
 Scores = dict[str, Any]
 
@@ -87,6 +88,8 @@ class Task:
     scores: tuple[str, ...] = ()
     """What `train.best_by` may be, besides `loss`."""
     loss: Callable[..., tuple[jax.Array, jax.Array]] = losses.loss
+    has_outputs: bool = True
+    """Whether `evaluate` gives an output for each example to `Evaluation.keep`."""
 
     def fits(self, config: ModelConfig) -> bool:
         """Whether a model is one of this task's."""
@@ -148,12 +151,28 @@ def evaluation_examples(
     return source.name, examples
 
 
+def scored_examples(lengths: np.ndarray, limit: int, truncate: bool, name: str) -> np.ndarray:
+    """The indices of the examples to score. Those too long are counted, and left out or cut."""
+    long = lengths > limit
+    keep = np.flatnonzero(~long | truncate)
+    if not len(keep):
+        raise UserError(f"Every example in {name} has over {limit:,} tokens. Use --truncate.")
+    if long.any():
+        fate = "truncated" if truncate else "left out (--truncate scores them)"
+        log.warning(
+            f"Examples of over {limit:,} tokens, {fate}: {long.sum():,}, "
+            f"such as example {long.argmax() + 1:,}."
+        )
+    return keep
+
+
 def as_texts(texts: Any) -> list[str]:
     """A list of cleaned strings, from a caller's list or single string."""
     items = [texts] if isinstance(texts, str) else list(texts)
     for number, item in enumerate(items):
         if not isinstance(item, str):
             raise UserError(f"Item {number} is not text: {item!r}.")
+        require_unicode(item, f"The text {item[:40]!r}")
     return [clean(item) for item in items]
 
 

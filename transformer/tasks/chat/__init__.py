@@ -6,8 +6,6 @@ import itertools
 import json
 from collections.abc import Iterator
 
-import numpy as np
-
 from transformer.bundle import Bundle
 from transformer.config import DataConfig, RunConfig
 from transformer.data.corpus import prepare as prepare_corpus
@@ -26,6 +24,7 @@ from transformer.tasks.base import (
     Scores,
     Task,
     evaluation_examples,
+    scored_examples,
     total_loss,
 )
 from transformer.tasks.buckets import round_up
@@ -83,12 +82,7 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     )
     sides = [Ragged.from_lists(side) for side in zip(*labelled, strict=True)]
     lengths = sides[0].lengths
-    keep = np.flatnonzero((lengths <= longest) | options.data.truncate)
-    if not len(keep):
-        raise UserError(f"Each conversation of {name} has over {longest:,} tokens. Use --truncate.")
-    if over := int((lengths > longest).sum()):
-        fate = "truncated" if options.data.truncate else "left out"
-        log.warning(f"Conversations {fate} for over {longest:,} tokens: {over:,}.")
+    keep = scored_examples(lengths, longest, options.data.truncate, name)
     length = min(longest, round_up(int(lengths[keep].max()), ROW_LENGTHS[0]))
     split = examples.as_split(pack(sides, length, keep, options.data.truncate))
     scores = common.loss_scores(*total_loss(bundle, split))
@@ -122,4 +116,4 @@ def _new_tokenizer(config: RunConfig, train: Texts) -> Tokenizer:
     return fit_tokenizer(config.tokenizer, train, FIELDS, read=said)
 
 
-TASK = Task(("decoder",), FIELDS, prepare, evaluate)
+TASK = Task(("decoder",), FIELDS, prepare, evaluate, has_outputs=False)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from transformer.data.lines import require_unicode
 from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
-from transformer.tasks.generation import require_unicode
 
 Message = dict[str, str]
 ROLES = ("system", "user", "assistant")

@@ -97,4 +97,12 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     return scores | labels.accuracy(bundle, split)
 
 
-TASK = Task(("encoder",), FIELDS, prepare, evaluate, head="masked_words", scores=("accuracy",))
+TASK = Task(
+    ("encoder",),
+    FIELDS,
+    prepare,
+    evaluate,
+    head="masked_words",
+    scores=("accuracy",),
+    has_outputs=False,
+)

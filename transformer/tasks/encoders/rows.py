@@ -9,9 +9,8 @@ from transformer.bundle import Bundle
 from transformer.config import DataConfig
 from transformer.data.encoding import encode_side
 from transformer.data.packing import Rows, pack
-from transformer.errors import UserError
 from transformer.models.losses import Batch
-from transformer.report import log
+from transformer.tasks.base import scored_examples
 from transformer.tasks.encoders.inputs import share
 
 USUAL_ROW_LENGTH = 64
@@ -45,16 +44,7 @@ def scoring_rows(
     limit = bundle.config.max_length
     sides = [encode_side(bundle.vocabulary, texts, start=not n) for n, texts in enumerate(columns)]
     lengths = np.sum([side.lengths for side in sides], axis=0)
-    long = lengths > limit
-    keep = np.flatnonzero(~long | data.truncate)
-    if not len(keep):
-        raise UserError(f"Every example in {name} has over {limit:,} tokens. Use --truncate.")
-    if long.any():
-        fate = "truncated" if data.truncate else "left out (--truncate scores them)"
-        log.warning(
-            f"Examples of over {limit:,} tokens, {fate}: {long.sum():,}, "
-            f"such as example {long.argmax() + 1:,}."
-        )
+    keep = scored_examples(lengths, limit, data.truncate, name)
     unit = data.row_length or USUAL_ROW_LENGTH
     length = min(math.ceil(lengths[keep].max() / unit) * unit, limit)
     return pack(sides, length, keep, truncate=True, joined=True)

@@ -79,22 +79,12 @@ def seeds(options: Options, count: int) -> list[int]:
     return [int(fresh[0]) + (number << 32) for number in range(count)]
 
 
-def require_unicode(text: str, what: str) -> None:
-    """Refuses the stray surrogates that bytes of another encoding leave in a string."""
-    try:
-        text.encode()
-    except UnicodeError:
-        raise UserError(f"{what} holds bytes that are not UTF-8 text.") from None
-
-
 def _options(bundle: Bundle, given: dict[str, Any]) -> Options:
     return Options.of(given, temperature=0.0) if reads_a_source(bundle) else Options.of(given)
 
 
 def _encode(bundle: Bundle, prompts: Sequence[str]) -> list[list[int]]:
     tokenizer = bundle.vocabulary
-    for prompt in prompts:
-        require_unicode(prompt, "A prompt")
     encoded = tokenizer.encode(prompts)
     if reads_a_source(bundle):
         return [[*ids, tokenizer.end_id] for ids in encoded]

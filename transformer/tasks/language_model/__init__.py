@@ -82,4 +82,4 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     )
 
 
-TASK = Task(("decoder",), FIELDS, prepare, evaluate)
+TASK = Task(("decoder",), FIELDS, prepare, evaluate, has_outputs=False)

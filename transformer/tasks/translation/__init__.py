@@ -74,12 +74,13 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     name, pairs = evaluation_examples(options.data, FIELDS)
     sources, references = zip(*pairs, strict=True)
     prefix, tokenizer = options.data.prefix, options.decode.bleu_tokenizer
-    outputs = _best(bundle, sources, options.decode, prefix)
+    truncate = options.data.truncate
+    outputs = _best(bundle, sources, options.decode, prefix, truncate)
     options.keep(outputs)
     result = {
         "data": name,
         "examples": len(pairs),
-        "loss": _loss(bundle, sources, references, prefix),
+        "loss": _loss(bundle, sources, references, prefix, truncate),
     }
     result |= scores.score(outputs, references, tokenizer)
     result["exact_match"] = float(
@@ -88,28 +89,37 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     if options.against is not None:
         if not TASK.fits(options.against.config):
             raise UserError("The model to compare against does not translate.")
-        others = _best(
-            options.against, sources, options.decode, options.against.usage.prefix or prefix
-        )
+        theirs = _prefix_of_rival(options.against.usage, bundle.usage, prefix)
+        others = _best(options.against, sources, options.decode, theirs, truncate)
         result |= scores.compare(outputs, others, references, tokenizer)
     return result
 
 
+def _prefix_of_rival(rival: Usage, own: Usage, given: str) -> str:
+    """A model that was trained with no prefix gets one only if the user asks for it."""
+    was_trained_here, was_asked_for = rival.longest is not None, given != own.prefix
+    return rival.prefix or (given if was_asked_for or not was_trained_here else "")
+
+
 def _best(
-    bundle: Bundle, sources: Sequence[str], decode: DecodeConfig, prefix: str | None = None
+    bundle: Bundle,
+    sources: Sequence[str],
+    decode: DecodeConfig,
+    prefix: str | None = None,
+    truncate: bool = False,
 ) -> list[str]:
-    return [found[0].text for found in translate(bundle, sources, decode, prefix=prefix)]
+    found = translate(bundle, sources, decode, prefix=prefix, truncate=truncate)
+    return [best[0].text for best in found]
 
 
 def _loss(
-    bundle: Bundle, sources: Sequence[str], targets: Sequence[str], prefix: str
+    bundle: Bundle, sources: Sequence[str], targets: Sequence[str], prefix: str, truncate: bool
 ) -> float | None:
     tokenizer, limit = bundle.vocabulary, bundle.config.max_length
     sides = [encode_side(tokenizer, sources, prefix=prefix), encode_side(tokenizer, targets)]
     lengths = np.maximum(sides[0].lengths, sides[1].lengths)
-    keep = np.flatnonzero(
-        (lengths <= limit) & np.array([all(p) for p in zip(sources, targets, strict=True)])
-    )
+    has_both = np.array([all(pair) for pair in zip(sources, targets, strict=True)])
+    keep = np.flatnonzero(((lengths <= limit) | truncate) & has_both)
     if len(keep) < len(lengths):
         log.warning(
             f"Pairs left out of the loss for a blank side or over {limit} tokens: "
@@ -117,7 +127,7 @@ def _loss(
         )
     if not len(keep):
         return None
-    rows = pack(sides, min(limit, round_up(int(lengths[keep].max()), 64)), keep)
+    rows = pack(sides, min(limit, round_up(int(lengths[keep].max()), 64)), keep, truncate)
     return mean_loss(bundle, as_split(rows, tokenizer.start_id))
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from transformer import models, sharding
 from transformer.bundle import Bundle
 from transformer.config import DecodeConfig, ModelConfig
-from transformer.data.lines import one_line
+from transformer.data.lines import one_line, require_unicode
 from transformer.decoding.beam import Hypotheses, beam_search
 from transformer.errors import UserError
 from transformer.params import Params
@@ -49,6 +49,7 @@ def translate(
         raise UserError(f"An n-best list of {n_best} needs from 1 to the beam of {decode.beam}.")
     tokenizer = bundle.vocabulary
     prefix = bundle.usage.prefix if prefix is None else prefix
+    require_unicode(prefix, "The prefix")
     room = min(bundle.usage.longest or bundle.config.max_length, bundle.config.max_length) - 1
     if len(tokenizer.encode([prefix])[0]) >= room:
         raise UserError(f"The prefix alone fills the {room + 1} tokens that the model takes.")
