@@ -78,7 +78,7 @@ def join(detect: bool = False) -> None:
 
 def _keep_standard_output_for_python() -> None:
     """Gloo announces each connection on standard output, where it would mix with the results."""
-    if sys.stdout is sys.__stdout__:
+    if sys.__stdout__ is not None and sys.stdout is sys.__stdout__:
         sys.stdout.flush()
         sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
         os.dup2(2, 1)
@@ -87,6 +87,11 @@ def _keep_standard_output_for_python() -> None:
 def is_first() -> bool:
     """Whether this is the host that writes logs and prints results."""
     return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def is_alone() -> bool:
+    """Whether this is the job's only host."""
+    return not jax.distributed.is_initialized() or jax.process_count() == 1
 
 
 def wait_for_all(name: str) -> None:
