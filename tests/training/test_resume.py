@@ -133,6 +133,12 @@ def test_a_finished_run_is_left_alone_after_a_move_and_without_its_data(finished
     assert model.translate("The cat") == runs.load(finished).translate("The cat")
 
 
+def test_a_notice_names_the_folder_as_it_was_given(finished, data, monkeypatch, capsys):
+    monkeypatch.chdir(finished.parent)
+    assert runs.train(finished.name, data).folder.is_absolute()
+    assert f"The run in {finished.name} is finished" in capsys.readouterr().err
+
+
 def test_the_stored_config_describes_the_same_run(finished, capsys):
     before = runs.contents(finished)
     with runs.on_devices(1):

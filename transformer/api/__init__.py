@@ -1,18 +1,15 @@
 """`train` and `load`, and the `Model` that both return."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformer import hub
 from transformer.api.model import Model
-from transformer.bundle import read_description, write_whole
+from transformer.bundle import read_description
 from transformer.config import EXECUTION_KEYS, ModelConfig, loading
 from transformer.errors import UserError
-from transformer.report import log
-from transformer.tasks.base import format_scores
 from transformer.training import folder as folders
 from transformer.training import hosts
 
@@ -34,17 +31,9 @@ def train(
     from transformer.training import run
 
     settings = _settings(config, overrides)
-    folder = folders.locate(out or f"runs/{settings.name}")
-    bundle = run.train(settings, folder, lambda name: _parent(name, settings))
-    model = Model(bundle.params, bundle.config, bundle.tokenizer, bundle.usage, folder)
-    scored = folder / folders.SCORES
-    if not scored.exists() and run.has_test_data(settings, folder):
-        scores = model.evaluate()
-        hosts.wait_for_all("test data scored")
-        if hosts.is_first():
-            write_whole(scored, (json.dumps(scores, indent=2) + "\n").encode())
-        log.info(f"Test scores:\n{format_scores(scores)}")
-    return model
+    out = os.fspath(out or f"runs/{settings.name}")
+    bundle = run.train(settings, out, lambda name: _parent(name, settings))
+    return Model(bundle.params, bundle.config, bundle.tokenizer, bundle.usage, folders.locate(out))
 
 
 def dry_run(config: Config = None, overrides: Overrides = ()) -> str:

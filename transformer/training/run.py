@@ -33,14 +33,15 @@ def new_trainer(settings: Settings, load: Loader) -> tuple[Trainer, Bundle | Non
     return Trainer(plan.begin(settings, parent)), parent
 
 
-def train(settings: Settings, folder: epath.Path, load: Loader) -> Bundle:
-    """Trains in `folder` to the end, from its latest checkpoint if any. Returns the best model."""
+def train(settings: Settings, out: str, load: Loader) -> Bundle:
+    """Trains in `out` to the end, from its latest checkpoint if any. Returns the best model."""
+    folder = folders.locate(out)
     with folders.claimed(folder), explaining_memory():
         checkpoints = Checkpoints(folder)
         resuming = folders.is_run(folder) and bool(checkpoints.steps())
-        best = _finished(settings, folder, checkpoints) if resuming else None
+        best = _finished(settings, out, checkpoints) if resuming else None
         if best is None:
-            best = _train(settings, folder, checkpoints, None if resuming else load)
+            best = _train(settings, out, checkpoints, None if resuming else load)
         # Whichever of these a kill prevented is made up for when the command is run again.
         if hosts.is_first() and not (folder / folders.CURVE).exists():
             draw_curve(folder)
@@ -49,10 +50,9 @@ def train(settings: Settings, folder: epath.Path, load: Loader) -> Bundle:
         return best
 
 
-def _train(
-    settings: Settings, folder: epath.Path, checkpoints: Checkpoints, load: Loader | None
-) -> Bundle:
+def _train(settings: Settings, out: str, checkpoints: Checkpoints, load: Loader | None) -> Bundle:
     """Resumes if there is no `load`."""
+    folder = folders.locate(out)
     if load is None:
         trainer = Trainer(plan.resume(settings, *folders.read(folder)))
         log.info(trainer.describe())
@@ -79,14 +79,15 @@ def _train(
 
     weights, chosen = checkpoints.weights(trainer.model, trainer.mesh, best=True)
     best = trainer.bundle(weights)
-    log.info(f"The best weights are those of step {chosen.step:,}, in {folder}.")
+    log.info(f"The best weights are those of step {chosen.step:,}, in {out}.")
     if samples := trainer.plan.prepared.samples(best):
         log.info(f"Samples:\n{samples}")
     return best
 
 
-def _finished(settings: Settings, folder: epath.Path, checkpoints: Checkpoints) -> Bundle | None:
+def _finished(settings: Settings, out: str, checkpoints: Checkpoints) -> Bundle | None:
     """The best model, if no training is left. Changes to decoding and test data are applied."""
+    folder = folders.locate(out)
     record, described = folders.read(folder)
     config = plan.revise(settings, record)[0]
     steps = plan.total_steps(config, record.rows)
@@ -109,12 +110,12 @@ def _finished(settings: Settings, folder: epath.Path, checkpoints: Checkpoints) 
         _store_scores(folder, scores)
     checkpoints.clear_after(latest.step)
     keys = "train.steps or train.epochs" if latest.step >= steps else "train.patience"
-    log.info(f"The run in {folder} is finished, at step {latest.step:,}. To go on, raise {keys}.")
+    log.info(f"The run in {out} is finished, at step {latest.step:,}. To go on, raise {keys}.")
     return best
 
 
 def _test_scores(settings: Settings, folder: epath.Path, best: Bundle) -> Scores | None:
-    if not has_test_data(settings, folder):
+    if not _has_test_data(settings, folder):
         return None
     config = plan.revise(settings, folders.read(folder)[0])[0]
     return tasks.of_run(config).evaluate(best, Evaluation(config.data, config.decode))
@@ -130,7 +131,7 @@ def _store_scores(folder: epath.Path, scores: Scores | None) -> None:
     log.info(f"Test scores:\n{format_scores(scores)}")
 
 
-def has_test_data(settings: Settings, folder: epath.Path) -> bool:
+def _has_test_data(settings: Settings, folder: epath.Path) -> bool:
     """Whether the run in `folder` has a test split to score."""
     config = plan.revise(settings, folders.read(folder)[0])[0]
     data = config.data
