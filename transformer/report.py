@@ -25,10 +25,24 @@ log.propagate = False
 
 
 @contextmanager
+def quiet() -> Iterator[None]:
+    """Drops routine notices, for work whose account has been given before. A bar still shows."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    log.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_warning)
+
+
+@contextmanager
 def progress(title: str, total: int | None, start: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `update(done, detail="")`: a bar on a terminal, and a plain line now and then if not."""
+    """Yields `update(done, detail="")`: a bar on a terminal, or else a plain line now and then."""
     if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
-        yield _plain_lines(title, total, start)
+        yield _plain_lines(title, total)
         return
 
     from rich import progress as bars
@@ -48,19 +62,22 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[Callable
         yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
 
 
-def _plain_lines(title: str, total: int | None, start: int) -> Callable[..., None]:
-    last_time, last_done = time.monotonic(), start
+def _plain_lines(title: str, total: int | None) -> Callable[..., None]:
+    shown_at = time.monotonic()
+    # The pace is taken from the first update on, because what comes before it is compilation.
+    first: tuple[float, int] | None = None
 
     def update(done: int, detail: str = "") -> None:
-        nonlocal last_time, last_done
+        nonlocal shown_at, first
         now = time.monotonic()
-        if now - last_time < PLAIN_LINE_SECONDS or done == last_done:
+        first = first or (now, done)
+        if now - shown_at < PLAIN_LINE_SECONDS:
             return
         parts = [f"{title} {done:,}" + (f"/{total:,}" if total else ""), detail]
-        if total:
-            left = (total - done) * (now - last_time) / (done - last_done)
-            parts.append(f"{timedelta(seconds=round(left))} left")
+        seconds, made = now - first[0], done - first[1]
+        if total and made and seconds >= PLAIN_LINE_SECONDS / 2:
+            parts.append(f"{timedelta(seconds=round((total - done) * seconds / made))} left")
         log.info("  ".join(filter(None, parts)))
-        last_time, last_done = now, done
+        shown_at = now
 
     return update

@@ -14,7 +14,7 @@ from transformer.config.loading import Settings, flatten, merge
 from transformer.errors import UserError, suggest
 from transformer.layers import positions
 from transformer.ops import kernels
-from transformer.report import log
+from transformer.report import log, quiet
 from transformer.tasks.base import Prepared
 from transformer.training.folder import Record
 
@@ -151,7 +151,8 @@ def amend_finished(settings: Settings, record: Record, described: Bundle) -> Rec
     """
     config, changes = revise(settings, record)
     try:
-        prepared = _prepare(provisional(settings, record.inherited), described)
+        with quiet():
+            prepared = _prepare(provisional(settings, record.inherited), described)
     except UserError:
         if any(key.startswith("data.") and key != "data.test" for key in changes):
             raise
