@@ -213,6 +213,12 @@ def test_a_conversation_is_the_raw_list_as_json(name):
     assert read(name, ("messages",)) == [(json.dumps(record["messages"]),)]
 
 
+def test_a_conversation_is_cleaned_like_any_other_text():
+    save("a.jsonl", json.dumps({"messages": [{"role": "user", "content": "cafe\u0301\r\nnoir"}]}))
+    [(turns,)] = read("a.jsonl", ("messages",))
+    assert json.loads(turns) == [{"role": "user", "content": "caf\xe9\nnoir"}]
+
+
 def test_a_plain_file_is_one_document_in_pieces_and_a_row_is_one_document():
     text = "  an indented line\n\n" * 120_000 + "end"
     files = [save("a.txt", text.replace("\n", "\r\n")), save("b.jsonl", '{"text": " x\\r\\ny"}')]

@@ -87,8 +87,16 @@ def test_subfolders_are_labels_as_typed_and_what_is_left_out_is_counted(tmp_path
     assert "no picture: 1, such as" in notices and "in no class: 1, such as" in notices
 
 
-def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
-    fill(tmp_path, {"train/cat/1.png": 1, "test/cat/1.png": 2})
+def test_stray_spaces_thumbnails_and_linked_folders_change_no_class_silently(tmp_path, capsys):
+    fill(tmp_path, {"cat/1.png": 1, "cat /2.png": 2, "dog/3.png": 3, "dog/@eaDir/3.png": 4})
+    (tmp_path / "dog/more").symlink_to(tmp_path / "cat")
+    assert read_folder(tmp_path).labels.tolist() == ["cat", "cat", "dog"]
+    assert "more is a link to a folder, and is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["train", "Training", "seg_train"])
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path, name):
+    fill(tmp_path, {f"{name}/cat/1.png": 1, "test/cat/1.png": 2})
     with pytest.raises(UserError, match="holds splits, not classes"):
         read_folder(tmp_path)
 

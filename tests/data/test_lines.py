@@ -98,6 +98,11 @@ def test_standard_input_comes_in_full_chunks(monkeypatch, path):
     assert list(read_available(path, "utf-8", 3)) == [LINES[:3], LINES[3:]]
 
 
+def test_long_lines_are_not_held_by_the_thousand(tmp_path):
+    (tmp_path / "long.txt").write_text(("x" * 2**20 + "\n") * 9)
+    assert list(map(len, read_available(str(tmp_path / "long.txt"), "utf-8", 4096))) == [4, 4, 1]
+
+
 def test_a_line_arrives_while_its_pipe_stays_open(monkeypatch):
     reading, writing = os.pipe()
     with os.fdopen(reading) as pipe:

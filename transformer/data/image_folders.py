@@ -1,6 +1,7 @@
 """Folders with one subfolder of pictures for each class."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from transformer.errors import UserError
 from transformer.report import log
 
 _ENDINGS = {ending for endings in FORMATS.values() for ending in endings}
+_TRAINING_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -22,6 +24,8 @@ def find_images(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = filter(_is_visible, folders)
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in folders)):
+            log.warning(f"{link} is a link to a folder, and is left out.")
         files += [Path(parent, name) for name in names if _is_visible(name)]
     if others := [path for path in files if not _is_image(path)]:
         log.warning(f"Files left out as no picture: {len(others):,}, such as {min(others)}.")
@@ -45,7 +49,7 @@ def _examples(name: str) -> list[Example]:
     for path, images in classes.items():
         if not images:
             log.warning(f"{path} holds no pictures, so it is no class.")
-        elif path.name.lower() == "train" and all(image.parent != path for image in images):
+        elif _TRAINING_SPLIT.search(path.name) and all(image.parent != path for image in images):
             raise UserError(f"{name} holds splits, not classes. Name one of them, such as {path}.")
     if loose := [path for path in entries if _is_image(path) and path not in classes]:
         log.warning(f"Pictures left out for being in no class: {len(loose):,}, such as {loose[0]}.")
@@ -58,13 +62,13 @@ def _examples(name: str) -> list[Example]:
 
 def _label(folder: Path) -> str:
     try:
-        return clean(os.fsencode(folder.name).decode())
+        return clean(os.fsencode(folder.name).decode()).strip()
     except UnicodeError:
         raise UserError(f"The name of {str(folder)!r} is not UTF-8. Rename the folder.") from None
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
+    return not name.startswith((".", "__MACOSX", "@eaDir"))
 
 
 def _is_image(path: Path) -> bool:

@@ -18,6 +18,7 @@ from transformer import limits
 from transformer.errors import UserError
 
 BLOCK_BYTES = 2**18
+HELD_CHARACTERS = 2**22
 _MARK_RUN = 512
 _CARRIAGE_RETURNS = re.compile(r"(?<!\r)\r+\n")
 _LINE_BREAKS = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
@@ -52,7 +53,8 @@ def read_available(path: str | None, encoding: str, most: int) -> Iterator[list[
         held: list[str] = []
         for block in _decode(stream, _name(path), encoding):
             held += split_lines(_compose(block, _name(path)))
-            due = len(held) - len(held) % most if _has_more(stream) else len(held)
+            may_wait = _has_more(stream) and sum(map(len, held)) < HELD_CHARACTERS
+            due = len(held) - len(held) % most if may_wait else len(held)
             yield from (held[start : start + most] for start in range(0, due, most))
             del held[:due]
         if held:

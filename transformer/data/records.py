@@ -77,7 +77,8 @@ def to_example(values: list[Any], wanted: Wanted, file: str, row: int, strip: bo
     if "messages" in wanted:
         if not isinstance(values[0], list):
             raise UserError(f"{file}, row {row:,}: `messages` must be a list of turns.")
-        return Example((json.dumps(values[0], default=lambda _: None),), file, row)
+        turns = list(map(_clean_turn, values[0]))
+        return Example((json.dumps(turns, default=lambda _: None),), file, row)
     texts = []
     for name, value in zip(wanted.values(), values, strict=True):
         try:
@@ -91,6 +92,11 @@ def to_example(values: list[Any], wanted: Wanted, file: str, row: int, strip: bo
             )
         texts.append(text.strip() if strip else text)
     return Example(tuple(texts), file, row)
+
+
+def _clean_turn(turn: Any) -> Any:
+    has_text = isinstance(turn, dict) and isinstance(turn.get("content"), str)
+    return turn | {"content": clean(turn["content"])} if has_text else turn
 
 
 def _as_text(value: Any) -> str:

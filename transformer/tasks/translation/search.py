@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,8 @@ from transformer.tasks.buckets import by_length
 
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?…])\s+|(?<=[.!?…][\"'”’»)])\s+|(?<=[。！？])")
 _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef]$")
+_MOST_TOKEN_CHARACTERS = 16
+"""A text with more for each token of room is too long, which spares tokenising all of it."""
 
 
 class Translation(NamedTuple):
@@ -56,9 +58,9 @@ def translate(
 
     owners, sources, long = [], [], []
     texts = [line.strip() for line in lines]
-    for number, ids in enumerate(tokenizer.encode([prefix + text for text in texts])):
-        pieces = [ids[:room]] if texts[number] else []
-        if len(ids) > room:
+    for number, (ids, is_whole) in enumerate(_openings(bundle, texts, prefix, room)):
+        pieces = [ids] if texts[number] else []
+        if not is_whole:
             long.append(number)
             pieces = pieces if truncate else _pieces(bundle, texts[number], prefix, room)
         owners += [number] * len(pieces)
@@ -81,18 +83,31 @@ def _notice(numbers: list[int], first_line: int, what: str) -> None:
         )
 
 
+def _openings(
+    bundle: Bundle, texts: list[str], prefix: str, room: int
+) -> list[tuple[list[int], bool]]:
+    """Each text's first `room` tokens, and whether they are all of it."""
+    most = room * _MOST_TOKEN_CHARACTERS
+    encoded = bundle.vocabulary.encode([prefix + text[:most] for text in texts])
+    pairs = zip(encoded, texts, strict=True)
+    return [(ids[:room], len(ids) <= room and len(text) <= most) for ids, text in pairs]
+
+
 def _pieces(bundle: Bundle, text: str, prefix: str, room: int) -> list[list[int]]:
     """The text's sentences. One that does not fit is halved, between words if it has any."""
-    [ids] = bundle.vocabulary.encode([prefix + text])
-    if len(ids) <= room or len(text) == 1:
-        return [ids[:room]]
-    parts = [part for part in _SENTENCE_BREAK.split(text) if part.strip()]
-    if len(parts) == 1:
-        middle = len(text) // 2
-        space = text.rfind(" ", middle // 2, middle + 1)
-        middle = space if space > 0 else middle
-        parts = [part for part in (text[:middle], text[middle:]) if part.strip()]
-    return [piece for part in parts for piece in _pieces(bundle, part.strip(), prefix, room)]
+
+    def fitted(parts: list[str]) -> Iterator[list[int]]:
+        for part in filter(None, map(str.strip, parts)):
+            [(ids, is_whole)] = _openings(bundle, [part], prefix, room)
+            if is_whole or len(part) == 1:
+                yield ids
+            else:
+                middle = len(part) // 2
+                space = part.rfind(" ", middle // 2, middle + 1)
+                middle = space if space > 0 else middle
+                yield from fitted([part[:middle], part[middle:]])
+
+    return list(fitted(_SENTENCE_BREAK.split(text)))
 
 
 def _join(pieces: list[list[Translation]]) -> list[Translation]:
