@@ -1,8 +1,11 @@
 import pytest
 
-from tests import runs
+import transformer
+from tests import runs, tiny
 from tests.commands import command
+from tests.tasks.encoders import untrained
 from transformer.data import grammar
+from transformer.tasks.chat.templates import PLAIN_TEMPLATE
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +50,19 @@ def trained(corpus):
 @pytest.fixture(scope="session")
 def run(trained):
     return trained[0]
+
+
+@pytest.fixture(scope="session")
+def untrained_models(tmp_path_factory):
+    """A folder of exports with drawn weights: `classifier`, `masked`, `vit` and `gpt`."""
+    folder = tmp_path_factory.mktemp("models")
+    tokenizer = untrained.tokenizer().with_chat_template(PLAIN_TEMPLATE)
+    decoder = tiny.config(family="decoder", vocab_size=tokenizer.vocab_size, max_length=64)
+    for name, model in {
+        "classifier": untrained.model(pairs=False),
+        "masked": untrained.model("masked_words"),
+        "vit": untrained.model(family="vision", image_size=8, patch_size=4),
+        "gpt": transformer.Model(tiny.params(decoder), decoder, tokenizer),
+    }.items():
+        model.save(folder / name)
+    return folder

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -180,7 +181,9 @@ class Model(Bundle):
             raise UserError("Only translators and classifiers have outputs to save. Drop --output.")
 
         outputs: list[str] = []
-        inputs = [source.test] if isinstance(source.test, str) else source.test or ()
+        splits = filter(None, (source.train, source.valid, source.test))
+        names = [name for x in splits for name in ([x] if isinstance(x, str) else x)]
+        inputs = [*names, *(path for name in names for path in glob.glob(name, recursive=True))]  # noqa: PTH207
         writes = output is not None and hosts.is_first()
         with replacing(output, inputs) if writes else contextlib.nullcontext() as file:
             scores = task.evaluate(self, Evaluation(source, decode, against, outputs.extend))

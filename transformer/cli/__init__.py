@@ -17,6 +17,7 @@ from transformer.cli import (
     export,
     generate,
     predict,
+    process,
     train,
     translate,
 )
@@ -30,8 +31,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(train.train)
-app.command()(translate.translate)
+app.command(context_settings={"ignore_unknown_options": True})(train.train)
+app.command(context_settings={"allow_extra_args": True})(translate.translate)
 app.command(context_settings={"allow_extra_args": True})(evaluate.evaluate)
 app.command()(generate.generate)
 app.command()(chat.chat)
@@ -43,6 +44,7 @@ app.command()(export.export)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command. A user's mistake is a short message and exit status 2."""
+    process.prepare()
     command = typer.main.get_command(app)
     invoke = command.invoke
 

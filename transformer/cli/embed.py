@@ -15,24 +15,25 @@ def embed(
     output: Annotated[str, Option(metavar="FILE.npy", help="The NumPy file to write.")],
     given: items.Given = None,
     source: options.Input = None,
-    text: items.Text = None,
-    text_pair: items.TextPair = None,
+    text: options.Column = None,
+    text_pair: options.Column = None,
     truncate: options.Truncate = False,
     encoding: options.Encoding = "utf-8",
     checkpoint: options.Checkpoint = "best",
     precision: options.Precision = "auto",
 ) -> None:
     """Write a float32 vector for each text or picture, as the rows of one array."""
-    encoder = options.open_model(model, "embed", checkpoint, precision)
     from numpy.lib.format import write_array_header_1_0
 
-    done, width = 0, encoder.config.width
+    inputs = items.checked_paths(source, encoding)
     with (
-        options.results(output, [source, *(given or ())], binary=True) as file,
+        options.results(output, [*inputs, *(given or ())], binary=True) as file,
         # The header holds the number of rows, which is known only at the end.
         tempfile.TemporaryFile() as rows,
         progress("Inputs embedded", None) as show,
     ):
+        encoder = options.open_model(model, "embed", checkpoint, precision)
+        done, width = 0, encoder.config.width
         for some in items.read_items(encoder, given, source, encoding, text, text_pair):
             vectors = encoder.embed(some, truncate=truncate, first_input=done + 1)
             rows.write(vectors.astype("<f4").tobytes())

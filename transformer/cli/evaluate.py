@@ -1,14 +1,13 @@
 """`transformer evaluate`."""
 
 import json
+import os
 from typing import Annotated
 
 from typer import Context, Option
 
 from transformer.cli import options
 from transformer.errors import UserError
-
-Column = Annotated[str | None, Option(metavar="COLUMN", help="A table's column of this name.")]
 
 
 def evaluate(
@@ -28,11 +27,11 @@ def evaluate(
     prefix: options.Prefix = None,
     truncate: options.Truncate = False,
     bleu_tokenizer: Annotated[str | None, Option(help="auto, 13a, intl, zh, char or none.")] = None,
-    source: Column = None,
-    target: Column = None,
-    text: Column = None,
-    text_pair: Column = None,
-    label: Column = None,
+    source: options.Column = None,
+    target: options.Column = None,
+    text: options.Column = None,
+    text_pair: options.Column = None,
+    label: options.Column = None,
     encoding: Annotated[str | None, Option(help="Encoding of the data.")] = None,
     checkpoint: options.Checkpoint = "best",
     precision: options.Precision = "auto",
@@ -40,11 +39,13 @@ def evaluate(
     """Score a model: its loss, and BLEU and chrF, perplexity or accuracy."""
     if context.args and data is None:
         raise UserError(f"{context.args[0]} needs --data in front of it.")
+    options.check_decoding(beam=beam, length_penalty=length_penalty, bleu_tokenizer=bleu_tokenizer)
+    files = None if data is None else _files([data, *context.args])
     scored = options.open_model(model, "evaluate", checkpoint, precision)
     from transformer.tasks.base import format_scores
 
     scores = scored.evaluate(
-        [data, *context.args] if data and context.args else data,
+        files,
         beam=beam,
         length_penalty=length_penalty,
         bleu_tokenizer=bleu_tokenizer,
@@ -63,3 +64,16 @@ def evaluate(
         print(
             json.dumps(scores, ensure_ascii=False) if as_json else format_scores(scores), file=file
         )
+
+
+def _files(names: list[str]) -> list[str]:
+    """The files, once they are known to exist. They may be in brackets, as for `train`."""
+    from transformer.config.loading import read_settings
+    from transformer.data.files import file_format, find_files
+
+    if names[0].startswith("[") and names[-1].endswith("]"):
+        names = list(read_settings({}, [f"data.test={' '.join(names)}"]).user["data"]["test"])
+    for name in names:
+        if not os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112 (Path can raise)
+            file_format(find_files(name)[0])
+    return names

@@ -7,7 +7,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from transformer.cli import options
+from transformer.cli import items, options
 from transformer.errors import UserError
 from transformer.report import log
 
@@ -35,6 +35,9 @@ def generate(
     ] = None,
     source: options.Input = None,
     output: options.Output = None,
+    column: Annotated[
+        str | None, Option("--text", metavar="COLUMN", help="A table's column of prompts.")
+    ] = None,
     max_new_tokens: Annotated[int | None, Option(help="The default is 256.")] = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -55,9 +58,10 @@ def generate(
     """Continue a prompt, and print the continuation alone."""
     if prompt is not None and source is not None:
         raise UserError("Give a PROMPT or --input, not both.")
-    writer = options.open_model(model, "generate", checkpoint, precision)
-    from transformer.data.lines import one_line, read_available
+    items.notice_file(prompt or "")
+    from transformer.data.lines import one_line
     from transformer.tasks.generation import sliding_notice
+    from transformer.tasks.generation.drafts import Options
 
     settings: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
@@ -69,11 +73,14 @@ def generate(
         "seed": seed,
         "slide": slide,
     }
-    writer.generate([], **settings)  # Wrong options are refused before any input is waited for.
+    Options.of(settings)  # Wrong options are refused before any wait.
+    inputs = items.checked_paths(source, encoding)
     reads_lines = prompt is None and (source is not None or not sys.stdin.isatty())
     reasons: Counter[str] = Counter()
-    with options.results(output, [source] * reads_lines) as file:
-        for lines in read_available(source, encoding, PROMPTS_AT_ONCE) if reads_lines else ():
+    with options.results(output, inputs if reads_lines else ()) as file:
+        prompts = items.read_texts(source, encoding, PROMPTS_AT_ONCE, text=column)
+        writer = options.open_model(model, "generate", checkpoint, precision)
+        for lines in prompts if reads_lines else ():
             for text in writer.generate(lines, **settings):
                 print(_as_json(text) if as_json else one_line(text), file=file)
                 reasons[text.reason] += 1

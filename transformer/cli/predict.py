@@ -22,24 +22,25 @@ def predict(
         int | None, Option(help="How many to print; 1 label, or 5 words, if left out.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object for each input.")] = False,
-    text: items.Text = None,
-    text_pair: items.TextPair = None,
+    text: options.Column = None,
+    text_pair: options.Column = None,
     truncate: options.Truncate = False,
     encoding: options.Encoding = "utf-8",
     checkpoint: options.Checkpoint = "best",
     precision: options.Precision = "auto",
 ) -> None:
     """Print labels with their probabilities, or words for each [MASK]: a line for each input."""
-    predictor = options.open_model(model, "predict", checkpoint, precision)
     from transformer.data.files import FORMATS
     from transformer.data.lines import one_line
 
-    predictor.predict([], top=top)  # A wrong option is refused before any input is waited for.
-    name = (output or "").lower().removesuffix(".gz")
-    kind = next((kind for ending, kind in FORMATS.items() if name.endswith(ending)), "text")
-    has_masks, named = predictor.config.head == "masked_words", predictor.config.family == "vision"
-    done = 0
-    with options.results(output, [source, *(given or ())]) as file:
+    inputs = items.checked_paths(source, encoding)
+    with options.results(output, [*inputs, *(given or ())]) as file:
+        predictor = options.open_model(model, "predict", checkpoint, precision)
+        predictor.predict([], top=top)  # A wrong option is refused before any input is waited for.
+        name = (output or "").lower().removesuffix(".gz")
+        kind = next((kind for ending, kind in FORMATS.items() if name.endswith(ending)), "text")
+        config, done = predictor.config, 0
+        has_masks, named = config.head == "masked_words", config.family == "vision"
         table = csv.writer(file, "excel" if kind == "csv" else "excel-tab", lineterminator="\n")
         for some in items.read_items(predictor, given, source, encoding, text, text_pair):
             found = predictor.predict(some, top=top, truncate=truncate, first_input=done + 1)

@@ -36,10 +36,12 @@ def locate(wanted: Wanted, columns: Sequence[str], place: str, advice: str = "")
     found = {field: matches(name, columns) for field, name in wanted.items()}
     if missing := [field for field in wanted if not found[field]]:
         keys = " and ".join(f"data.{field}" for field in missing if field != "messages")
+        flags = " and ".join(f"--{field.replace('_', '-')}" for field in missing)
+        remedy = f"Set {keys} to choose among them ({flags}, outside training)."
         raise MissingColumn(
             f"{place} has no column {' or '.join(repr(wanted[field]) for field in missing)}. "
             f"Its columns are {listing(columns)}. "
-            + (f"Set {keys} to choose among them." if keys else "Rename one of them.")
+            + (remedy if keys else "Rename one of them.")
             + advice
         )
     for field, indices in found.items():

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from transformer.config import ModelConfig
-from transformer.errors import look_up
+from transformer.errors import UserError, look_up
 from transformer.layers import embedding
 from transformer.ops.lookup import take_rows
 from transformer.ops.positions import relative_buckets, rotary_positions, sinusoidal_positions
@@ -84,4 +84,7 @@ POSITIONS: dict[str, PositionEncoding] = {
 
 def encoding(config: ModelConfig) -> PositionEncoding:
     """The encoding that `config.positions` names or holds."""
-    return look_up(POSITIONS, config.positions, "model.positions")
+    try:
+        return look_up(POSITIONS, config.positions, "model.positions")
+    except UserError as error:
+        raise UserError(f"{error} Enter one of your own in transformer.POSITIONS first.") from None
