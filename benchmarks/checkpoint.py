@@ -26,7 +26,7 @@ def measure(shape: str, overrides: dict[str, Any], saves: int, folder: str) -> d
     from transformer.training import costs
     from transformer.training.checkpoints import Checkpoints, Progress
     from transformer.training.folder import locate
-    from transformer.training.loop import LAG
+    from transformer.training.loop import lag
 
     trainer = workloads.trainer_for(workloads.workload(shape, overrides))
     checkpoints = Checkpoints(locate(folder))
@@ -38,11 +38,11 @@ def measure(shape: str, overrides: dict[str, Any], saves: int, folder: str) -> d
     def train(more: Any) -> tuple[int, float]:
         """Takes a step, and others while `more(steps)`. Returns their number and their time."""
         nonlocal state
-        start, unread = time.perf_counter(), collections.deque(maxlen=LAG + 1)
+        start, unread = time.perf_counter(), collections.deque(maxlen=lag() + 1)
         for steps in itertools.count(1):
             state, metrics = trainer.step(state, next(batches))
             unread.append(metrics)
-            jax.block_until_ready(unread[0] if steps > LAG else ())
+            jax.block_until_ready(unread[0] if steps > lag() else ())
             if not more(steps):
                 break
         jax.block_until_ready(state)

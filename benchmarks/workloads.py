@@ -16,7 +16,7 @@ from transformer.tasks.base import Prepared, Split
 from transformer.tasks.translation.batches import as_split
 from transformer.training import plan
 from transformer.training.folder import Record
-from transformer.training.loop import LAG
+from transformer.training.loop import lag
 from transformer.training.trainer import Trainer
 
 PLAIN = {"optimizer.name": "adamw", "train.steps": 100_000, "train.average_fraction": 0}
@@ -39,7 +39,7 @@ GPT2 = {
     },
     "data": {"row_length": 1024},
     "optimizer": {"learning_rate": 6e-4},
-    "train": {"batch_size": 64},
+    "train": {"batch_size": 32},
 }
 SHAPES: dict[str, tuple[Any, int]] = {
     "tiny": (TINY, 8000),
@@ -112,7 +112,7 @@ def our_steps(trainer: Trainer) -> Callable[[int], tuple[float, float]]:
             waited += time.perf_counter() - start
             state, metrics = trainer.step(state, batch)
             counts.append(metrics["tokens"])
-            jax.block_until_ready(counts[-1 - LAG :][0])
+            jax.block_until_ready(counts[-1 - lag() :][0])
         jax.block_until_ready(state)
         return float(np.sum(jax.device_get(counts))), waited
 

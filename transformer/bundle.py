@@ -109,7 +109,7 @@ class Bundle:
     @property
     def row_multiple(self) -> int:
         """A batch is shared evenly between devices if its number of rows is a multiple of this."""
-        return self.mesh.size // self.mesh.shape["tensor"]
+        return sharding.batch_shares(self.mesh)
 
     def run(self, function: Any, batch: Any, *arguments: Any, **options: Any) -> Any:
         """Starts `function(params, config, batch, ...)` on all devices. See `sharding.fetch`."""

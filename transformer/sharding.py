@@ -50,6 +50,11 @@ def make_mesh(fsdp: int = 1, tensor: int = 1, devices: Sequence[Any] | None = No
     return Mesh(np.reshape(ordered, sizes), AXES, axis_types=(AxisType.Auto,) * 3)
 
 
+def batch_shares(mesh: Mesh | AbstractMesh) -> int:
+    """Into how many parts the mesh cuts a batch."""
+    return math.prod(mesh.shape.get(name, 1) for name in RULES["batch"])
+
+
 def partition(
     mesh: Mesh | AbstractMesh, shape: Sequence[int], axes: Sequence[str | None]
 ) -> PartitionSpec:

@@ -11,7 +11,9 @@ import pytest
 
 from tests import runs
 from transformer import UserError, sharding
+from transformer.cli import items
 from transformer.config import RunConfig, TrainConfig
+from transformer.data import lines
 from transformer.data.order import batch_indices
 from transformer.tasks.base import Split
 from transformer.training import hosts
@@ -96,3 +98,13 @@ def test_the_sbatch_example_requeues_only_a_stopped_run(tmp_path, status, requeu
         text=True,
     )
     assert (job.returncode, job.stdout) == (status, f"transformer train demo --out run\n{requeued}")
+
+
+def test_hosts_cut_a_pipe_into_the_same_batches_whenever_its_lines_arrive(monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(lines, "_has_more", lambda _: False)
+    for arrivals in [b"a\nb\nc\n"], [b"a\n", b"b\nc\n"]:
+        pipe = mock.Mock(**{"buffer.read1.side_effect": [*arrivals, b""]})
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert list(items.read_texts(None, "utf-8", 2, source=None)) == [["a", "b"], ["c"]]

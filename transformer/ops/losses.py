@@ -59,13 +59,33 @@ def _token_losses_derivative(smoothing: float, primals: Any, tangents: Any) -> A
     return losses, (slope * tangents[0].astype(jnp.float32)).sum(-1)
 
 
-def disagreement(
-    first: Float[Array, "*shape classes"], second: Float[Array, "*shape classes"]
-) -> Float[Array, "*shape"]:
-    """The mean of the two Kullback-Leibler divergences between two sets of logits."""
-    first, second = first.astype(jnp.float32), second.astype(jnp.float32)
-    # The normalisers cancel, because both distributions sum to one.
-    return ((jax.nn.softmax(first) - jax.nn.softmax(second)) * (first - second)).sum(-1) / 2
+@jax.custom_jvp
+def _disagreement(logits: Array) -> Array:
+    """The sum of the two Kullback-Leibler divergences within each pair of rows, for each token."""
+    return _disagreement_and_slope(logits)[0]
+
+
+def _disagreement_and_slope(logits: Array) -> tuple[Array, Array]:
+    def partners(x: Array) -> Array:
+        return _in_pairs(x)[:, ::-1].reshape(x.shape)
+
+    logits = logits.astype(jnp.float32)
+    probabilities = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1)[..., None])
+    # A pair's normalisers cancel in the sum, so the logits can stand for log-probabilities.
+    gaps = logits - partners(logits)
+    expected = (probabilities * gaps).sum(-1)
+    slope = probabilities * (1 + gaps - expected[..., None]) - partners(probabilities)
+    return _in_pairs(expected).sum(1), slope
+
+
+@_disagreement.defjvp
+def _disagreement_derivative(primals: Any, tangents: Any) -> Any:
+    value, slope = _disagreement_and_slope(*primals)
+    return value, _in_pairs((slope * tangents[0].astype(jnp.float32)).sum(-1)).sum(1)
+
+
+def _in_pairs(x: Array) -> Array:
+    return x.reshape(-1, 2, *x.shape[1:])
 
 
 def chunked_cross_entropy(
@@ -80,7 +100,7 @@ def chunked_cross_entropy(
     """`cross_entropy(project(params, hidden), ...)`, without the whole batch's logits at once.
 
     Under `grad`, each chunk's gradient is taken while its logits exist, so none is recomputed.
-    With `consistency`, rows come in equal pairs, and each pays that much of their `disagreement`.
+    With `consistency`, rows come in equal pairs, and each pays that much of their divergence.
     """
     batch, length = hidden.shape[:2]
     classes = jax.eval_shape(project, params, hidden).shape[-1]
@@ -95,7 +115,7 @@ def chunked_cross_entropy(
     def split(x: Array) -> Array:
         # Along the length, because the batch is what devices share out.
         x = jnp.pad(x, [(0, 0), (0, -length % chunks)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(batch, chunks, -1, *x.shape[2:]).swapaxes(0, 1)
+        return x.reshape(len(x), chunks, -1, *x.shape[2:]).swapaxes(0, 1)
 
     def chunk_loss(params: Any, chunk: tuple[Array, Array, Array]) -> Array:
         hidden, labels, weights = chunk
@@ -103,13 +123,18 @@ def chunked_cross_entropy(
         total = cross_entropy(logits, labels, weights, smoothing)[0]
         if consistency is None:
             return total
-        pairs = logits.reshape(-1, 2, *logits.shape[1:])
-        return (
-            total + 2 * consistency * (disagreement(pairs[:, 0], pairs[:, 1]) * weights[::2]).sum()
-        )
+        return total + consistency * (_disagreement(logits) * weights[::2]).sum()
 
-    total = _sum_over_chunks(chunk_loss, params, split(hidden), split(labels), split(weights))
-    return total, weights.sum()
+    def share_loss(*rows: Array) -> Array:
+        return _sum_over_chunks(chunk_loss, params, *map(split, rows))
+
+    shares = sharding.batch_shares(mesh) if mesh else 1
+    if shares == 1 or batch % (shares * (1 if consistency is None else 2)):
+        return share_loss(hidden, labels, weights), weights.sum()
+    # Each device sums its own chunks' gradients, so they are exchanged once and not for each chunk.
+    by_share = (x.reshape(shares, -1, *x.shape[1:]) for x in (hidden, labels, weights))
+    totals = jax.vmap(share_loss)(*(sharding.constrain(x, "batch") for x in by_share))
+    return totals.sum(), weights.sum()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

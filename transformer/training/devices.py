@@ -48,7 +48,7 @@ def make_layout(config: RunConfig) -> Mesh:
                 f"{' and '.join(f'{name} ({size})' for name, size in sizes.items())}. "
                 f"These would: {', '.join(map(str, fitting))}."
             )
-    shares = mesh.size // parallel.tensor
+    shares = sharding.batch_shares(mesh)
     unit = shares * train.microbatches
     if train.batch_size % unit:
         below = train.batch_size - train.batch_size % unit

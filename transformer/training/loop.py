@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from transformer import sharding
 from transformer.config import TrainConfig
 from transformer.errors import RunError, Stopped
 from transformer.report import log, progress
@@ -19,10 +20,16 @@ from transformer.training.metrics import MetricsLog
 from transformer.training.step import TrainState
 from transformer.training.trainer import Trainer
 
-LAG = 2
-"""Metrics are read this many steps late, so the devices always have work queued."""
 VALIDATIONS = 10
 PROFILED_STEPS = 5
+
+
+def lag() -> int:
+    """Metrics are read this many steps late, so that an accelerator always has work queued.
+
+    A CPU gains nothing from that, and would hold the working memory of every step in the queue.
+    """
+    return 0 if sharding.platform() == "cpu" else 2
 
 
 def is_finished(train: TrainConfig, steps: int, so_far: Progress) -> bool:
@@ -94,7 +101,7 @@ class Loop:
                 signal = stop_requested()
                 validating = step % validate_every == 0 or step == self.steps
                 saving = validating or signal or step % train.checkpoint_every == 0
-                self._read_metrics(leave=0 if saving else LAG)
+                self._read_metrics(leave=0 if saving else lag())
                 show(step, self.status)
                 if saving:
                     self._save(trainer.step.collect(state), validating)
@@ -129,7 +136,7 @@ class Loop:
                 so_far.loss_sum = so_far.loss_weight = 0.0
                 self.status = f"loss {line['loss']:.3f}  {line['tokens_per_second']:,.0f} tokens/s"
                 if "flop_utilisation" in line:
-                    self.status += f"  MFU {line['flop_utilisation']:.0%}"
+                    self.status += f"  MFU {100 * line['flop_utilisation']:.2g}%"
 
     def _validate(self, state: TrainState) -> None:
         trainer, so_far = self.trainer, self.so_far

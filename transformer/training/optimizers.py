@@ -73,12 +73,15 @@ def _orthogonalize(updates: Any, precision: str) -> Any:
         beta=0, nesterov=False, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
     )
     algorithm = "BF16_BF16_F32" if precision == "bfloat16" else "highest"
+    mesh = sharding.current_mesh()
     for shape, indices in shapes.items():
         wide = [x if x.shape == shape else x.T for x in (matrices[index] for index in indices)]
-        stack = sharding.constrain(jnp.stack(wide), "stack")
+        # Zeros make the count up, or else every device would get the whole stack.
+        spare = [jnp.zeros(shape)] * (-len(wide) % mesh.size if mesh else 0)
+        stack = sharding.constrain(jnp.stack(wide + spare), "stack")
         with jax.default_matmul_precision(algorithm):
             stack, _ = newton_schulz.update(stack, newton_schulz.init(stack))
-        for index, matrix in zip(indices, sharding.constrain(stack, "stack"), strict=True):
+        for index, matrix in zip(indices, sharding.constrain(stack, "stack"), strict=False):
             inputs, outputs = matrices[index].shape
             matrix = matrix if inputs <= outputs else matrix.T
             matrices[index] = matrix * max(1, outputs / inputs) ** 0.5
