@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("arguments", nargs="+", metavar="CONFIG [KEY=VALUE]")
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--twice", action="store_true", help="again, with compilation cached")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as temporary:
         first, second = Path(temporary, "first"), Path(temporary, "second")
         result = {"arguments": options.arguments, "seconds": train(options.arguments, first)}

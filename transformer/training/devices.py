@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -83,7 +84,7 @@ class MeshStep:
             update,
             out_shardings=(placements, whole),
             donate_argnums=0,
-            compiler_options=COMPILER_OPTIONS.get(mesh.devices.flat[0].platform),
+            compiler_options=_compiler_options(mesh),
         )
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Any]:
@@ -142,6 +143,12 @@ class PmapStep(MeshStep):
 
 
 STRATEGIES = {"mesh": MeshStep, "pmap": PmapStep}
+
+
+def _compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """Ours for the platform, but for any that the user has set."""
+    options = COMPILER_OPTIONS.get(mesh.devices.flat[0].platform, {})
+    return {name: x for name, x in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 def _first_copy(x: jax.Array) -> jax.Array:
