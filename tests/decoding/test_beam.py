@@ -25,7 +25,9 @@ def toy_step(table, state, last):
     return table[time, before, last], (time + 1, last)
 
 
-@functools.partial(jax.jit, static_argnames=("beams", "n_best", "banned_ids", "blank_ids"))
+@functools.partial(
+    jax.jit, static_argnames=("beams", "n_best", "early_stopping", "banned_ids", "blank_ids")
+)
 def search(table, limits, *, beams, **options):
     def reorder(state, parents):
         return state[0], jnp.take_along_axis(state[1], parents, axis=1)
@@ -95,6 +97,13 @@ def test_a_long_candidate_that_wins_only_after_the_penalty_is_found(penalty, bes
     assert outputs(search(table, np.array([LENGTH]), beams=2, length_penalty=penalty)) == [best]
 
 
+@pytest.mark.parametrize(("early", "best"), [(True, (2,)), (False, (2, 2, 2, 2))])
+def test_early_stopping_ends_the_search_once_a_beam_of_outputs_has_ended(early, best):
+    word, end = (0.01, 0.01, 0.98), (0.98, 0.01, 0.01)
+    table = by_time(word, (0.6, 0.01, 0.39), (0.1, 0.01, 0.89), word, end)
+    assert outputs(search(table, np.array([LENGTH]), beams=2, early_stopping=early)) == [best]
+
+
 def test_banned_tokens_never_appear_but_the_end_token_always_may():
     table, limits = by_time(*[(0.01, 0.09, 0.9)] * LENGTH), np.array([4])
     assert outputs(search(table, limits, beams=1, banned_ids=(END, 2))) == [(1, 1, 1)]
@@ -131,3 +140,16 @@ def test_a_sentence_gives_the_same_alone_beside_a_long_one_and_in_reverse(seed):
     alone = translate(params, tokens[:1, :2], segments[:1, :2], limits[:1])
     tiny.assert_close(reverse, jax.tree.map(lambda x: x[::-1], together))
     tiny.assert_close(alone, jax.tree.map(lambda x: x[:1], together))
+
+
+def test_a_cheap_loop_after_a_finished_sentence_does_not_win():
+    word, end, loop = (0.05, 0.35, 0.6), (0.98, 0.001, 0.019), (0.001, 0.001, 0.998)
+    table = np.log(np.float32([word, end, *[loop] * 97, end]))
+    assert table[np.arange(100), [2] * 99 + [END]].mean() > (table[0, 2] + table[1, END]) / 2
+
+    def step(time, _):
+        return jnp.broadcast_to(jnp.asarray(table)[time], (1, 4, 3)), time + 1
+
+    ids = IDS | {"length": 100}
+    found = beam_search(step, lambda time, _: time, 0, np.array([100]), beams=4, **ids)
+    assert outputs(found) == [(2,)]

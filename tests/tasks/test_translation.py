@@ -1,5 +1,7 @@
 import dataclasses
 import functools
+import itertools
+import os
 from unittest import mock
 
 import jax
@@ -10,10 +12,11 @@ import pytest
 import transformer
 from tests import own_attention, runs
 from transformer.bundle import Usage
-from transformer.config import loading
+from transformer.config import DataConfig, loading
 from transformer.data.encoding import encode_rows
+from transformer.data.sources import open_split
 from transformer.tasks import base, translation
-from transformer.tasks.translation import recipe, scores, search
+from transformer.tasks.translation import FIELDS, recipe, scores, search
 from transformer.tasks.translation.batches import as_split
 from transformer.training import plan
 
@@ -201,3 +204,13 @@ def test_bytes_that_are_not_text_are_refused_in_a_line_and_in_a_prefix():
     for text, prefix in ("caf\udce9", ""), ("dog", "caf\udce9"):
         with pytest.raises(transformer.UserError, match="not UTF-8 text"):
             model.translate(text, prefix=prefix, beam=1)
+
+
+@pytest.mark.peers
+@pytest.mark.skipif("TRANSFORMER_DATA" not in os.environ, reason="needs the public data")
+def test_t5_small_scores_what_its_peers_do_on_news():
+    news = open_split(DataConfig(dataset="ntrex", source="en", target="de"), "test", FIELDS)
+    sources, references = zip(*(x.values for x in itertools.islice(news, 128)), strict=True)
+    model = transformer.load("google-t5/t5-small")
+    outputs = model.translate(sources, beam=4, prefix="translate English to German: ")
+    assert scores.score(outputs, references)["bleu"] == pytest.approx(25.46, abs=0.3)

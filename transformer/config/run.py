@@ -153,6 +153,8 @@ class DecodeConfig:
     """Beam width. 1 is greedy."""
     length_penalty: Annotated[float, Meta(ge=0, le=10)] = 1.0
     """A finished candidate's log-probability is divided by its length to this power."""
+    early_stopping: bool = False
+    """End a sentence's search once `beam` candidates have ended, though a better one may follow."""
     bleu_tokenizer: Literal["auto", "13a", "intl", "zh", "char", "none"] = "auto"
     """How sacreBLEU splits words. `auto` suits the references' script; `none` is for text that
     is tokenised already."""

@@ -15,6 +15,7 @@ Reorder = Callable[[Any, Array], Any]
 """Takes a state and `[batch, beams]` parents; returns the state of the beams that go on."""
 
 BLOCK = 64
+LOOK_AHEAD = 8
 
 
 class Hypotheses(NamedTuple):
@@ -34,6 +35,7 @@ class _Search(NamedTuple):
     tokens: Array
     log_probabilities: Array
     finished: Hypotheses
+    endings: Array
     done: Array
 
 
@@ -49,14 +51,16 @@ def beam_search(
     beams: int = 5,
     length_penalty: float | Array = 1.0,
     n_best: int = 1,
+    early_stopping: bool = False,
     banned_ids: Sequence[int] = (),
     blank_ids: Sequence[int] = (),
 ) -> Hypotheses:
     """The best outputs of at least one token, for each sentence of a batch.
 
     A sentence is ended after its own limit of tokens, which counts the end token and is at most
-    `length`; a limit of 0 skips it. It stops sooner only when no open beam can still win, so its
-    result never depends on the other sentences. `banned_ids` are never chosen, and an output that
+    `length`; a limit of 0 skips it. It stops sooner when no open beam could win even if its next
+    `max(8, 2 * beams)` tokens were certain. With `early_stopping`, it stops once `beams` outputs
+    have ended. Other sentences never affect it. `banned_ids` are never chosen, and an output that
     opens with one of `blank_ids`, the tokens that spell only spaces, goes on with something else.
     """
     if not 1 <= n_best <= beams:
@@ -97,12 +101,17 @@ def beam_search(
         totals, kept = jax.lax.top_k(jnp.where(tokens == end_id, -jnp.inf, totals), beams)
         parents, tokens = _select(parents, kept), _select(tokens, kept)
         history = _select(search.tokens, parents).at[:, :, time].set(tokens)
-        # Log-probabilities only fall, so the best that a beam can reach is at the longest length.
-        reachable = totals[:, 0] / jnp.maximum(limits, 1.0) ** length_penalty
+        # Log-probabilities only fall, so a beam does best if its next tokens cost nothing. Looking
+        # all the way to the limit would find loops, whose mean score beats any real sentence's.
+        horizon = jnp.clip(limits, 1, time + 1 + max(LOOK_AHEAD, 2 * beams))
+        reachable = totals[:, 0] / horizon.astype(jnp.float32) ** length_penalty
         worst = finished.scores[:, -1]
-        settled = worst > -jnp.inf if beams == 1 else worst >= reachable
-        done = search.done | settled | at_limit[:, 0]
-        return _Search(time + 1, reorder(state, parents), tokens, history, totals, finished, done)
+        endings = search.endings + (ends > -jnp.inf).sum(1)
+        done = search.done | (worst >= reachable) | at_limit[:, 0]
+        if early_stopping or beams == 1:
+            done |= endings >= beams
+        state = reorder(state, parents)
+        return _Search(time + 1, state, tokens, history, totals, finished, endings, done)
 
     first = _Search(
         time=jnp.int32(0),
@@ -115,6 +124,7 @@ def beam_search(
             jnp.zeros((batch, n_best), jnp.int32),
             jnp.full((batch, n_best), -jnp.inf, jnp.float32),
         ),
+        endings=jnp.zeros(batch, jnp.int32),
         done=limits <= 0,
     )
     return jax.lax.while_loop(lambda search: ~search.done.all(), advance, first).finished

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from transformer import models, sharding
 from transformer.bundle import DESCRIPTION, Bundle, Usage, read_description
-from transformer.config import ModelConfig, loading
+from transformer.config import DecodeConfig, ModelConfig, loading
 from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
 from transformer.hub import configs, images, sentences, vocabulary, weights
@@ -129,9 +129,25 @@ def _with_usage(
     elif config.family == "encoder":
         config, max_tokens = sentences.read(source, config, tokenizer)
         usage = Usage(max_tokens=max_tokens)
+    elif config.family == "encoder_decoder":
+        usage = Usage(decode=_translation_settings(settings))
     if config.family == "vision":
         usage = dataclasses.replace(usage, images=images.read(source, config))
     return config, msgspec.convert(loading.to_settings(usage) | notes.get("usage", {}), Usage)
+
+
+def _translation_settings(settings: Settings) -> DecodeConfig:
+    """The search that a model's publisher gives for translation, if any."""
+    by_task = settings.get("task_specific_params") or {}
+    given = next((x for task, x in by_task.items() if task.startswith("translation")), {})
+    names = {
+        "num_beams": "beam",
+        "length_penalty": "length_penalty",
+        "early_stopping": "early_stopping",
+    }
+    return loading.build(
+        {ours: given[name] for name, ours in names.items() if name in given}, DecodeConfig
+    )
 
 
 def _weight_files(source: Source) -> list[Path]:

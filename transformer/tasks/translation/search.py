@@ -131,6 +131,7 @@ def _search_all(
         "blank_ids": tokenizer.blank_ids,
         "beams": decode.beam,
         "n_best": n_best,
+        "early_stopping": decode.early_stopping,
     }
     settings = tuple(options.items())
     # Every batch is started before any is fetched, so the devices never wait for the host.
