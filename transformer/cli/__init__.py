@@ -45,6 +45,7 @@ app.command()(export.export)
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command. A user's mistake is a short message and exit status 2."""
     process.prepare()
+    process.keep_freed_memory()
     command = typer.main.get_command(app)
     invoke = command.invoke
 

@@ -7,8 +7,6 @@ from typing import IO, TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from transformer.cli import process
-
 if TYPE_CHECKING:
     from transformer.api import Model
 
@@ -40,7 +38,6 @@ def open_model(
 
     model = load(name, checkpoint=checkpoint, precision=precision)
     model.require(command)
-    process.keep_freed_memory()
     return model
 
 

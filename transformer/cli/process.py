@@ -26,7 +26,10 @@ def prepare() -> None:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Stops glibc from returning each step's memory to the system, only to fault it in again."""
+    """Stops glibc from returning each step's memory to the system, only to fault it in again.
+
+    Call it before JAX starts its threads, each of which would keep a heap of its own.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from transformer.cli import options, process
+from transformer.cli import options
 from transformer.errors import UserError
 
 
@@ -29,7 +29,6 @@ def train(
     \b
     transformer train translate data.train=[train.en,train.fr] --out runs/en-fr
     """
-    process.keep_freed_memory()
     overrides = list(arguments or [])
     if flag := next((each for each in overrides if each.startswith("-")), None):
         raise _unknown_option(flag.partition("=")[0])
