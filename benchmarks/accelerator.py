@@ -42,7 +42,7 @@ STAGES = {
         f"benchmarks/recipe.py demo {SMALL} train.steps=2 decode.beam=1",
     ),
     "resume": (
-        "benchmarks/recipe.py demo model.dropout=0.1 data.row_length=128 train.log_every=5 --resume",
+        "benchmarks/recipe.py demo model.dropout=0.1 data.row_length=128 --resume",
         f"benchmarks/recipe.py demo {SMALL} train.log_every=1 decode.beam=1 --resume",
     ),
 }
