@@ -85,7 +85,7 @@ def test_an_override_is_read_as_typed(override, value):
         ("trian.epochs=1", "Did you mean train.epochs"),
         ("train.learning_rate=1", "Did you mean optimizer.learning_rate"),
         ("batch-size=1", "Did you mean train.batch_size"),
-        ("decode.zzz=1", "Choose from: beam, length_penalty"),
+        ("decode.zzz=1", "Choose from: beam, bleu_tokenizer, early_stopping, length_penalty"),
         ("train.steps.x=1", "no key train.steps.x"),
         ("optimizer.name=Adam", "optimizer.name cannot be 'Adam'.*Did you mean adamw"),
         ("train.steps=1.5", "train.steps cannot be '1.5'. It takes a whole number"),

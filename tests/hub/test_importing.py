@@ -1,5 +1,6 @@
 import json
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.hub.examples import assert_same, bundle, edit_json, edit_tensors, tokenizer_file
 from transformer import hub
-from transformer.bundle import ImageProcessing, Usage
+from transformer.bundle import Bundle, ImageProcessing, Usage
 from transformer.errors import UserError
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
@@ -197,5 +198,6 @@ def test_control_tokens_come_from_the_tokenizers_and_the_generation_config(folde
 
 
 def test_a_tokenizer_with_more_words_than_the_table_is_refused(folder):
-    saved(folder, "gpt2", vocab_size=7)
+    with mock.patch.object(Bundle, "check"):  # Our own export would refuse to write it.
+        saved(folder, "gpt2", vocab_size=7)
     assert "9 tokens" in refusal(folder)

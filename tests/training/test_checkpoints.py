@@ -110,7 +110,7 @@ def test_a_full_disk_in_a_background_save_keeps_the_last_checkpoint(
     before = runs.contents(out / "checkpoints")
     with monkeypatch.context() as patch, runs.on_devices(1), pytest.raises(SystemExit) as leaving:
         patch.setattr("orbax.checkpoint._src.path.async_path.rename", full)
-        patch.setattr(cli.train, "process", _Untouched)
+        patch.setattr(cli, "process", _Untouched)
         cli.main(map(str, runs.arguments(out, data)))
     assert leaving.value.code == 1
     assert "Saving step 12 failed" in capsys.readouterr().err

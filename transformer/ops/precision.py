@@ -80,7 +80,8 @@ def _over_rows(left: jax.Array, right: jax.Array, result: Any) -> jax.Array:
     if sharding.platform() != "cpu":
         return einsum("na,nb->ab", left, right, result)
     if left.shape[1] > right.shape[1]:
-        return _over_rows(right, left, result).T
+        # Folded into the product, this transpose would give one that XLA cannot run in bfloat16.
+        return jax.lax.optimization_barrier(_over_rows(right, left, result)).T
     # XLA's fast CPU product takes no transposed left side, and falls back to float32 for one. The
     # barrier makes it transpose the narrower operand instead.
     return einsum("an,nb->ab", jax.lax.optimization_barrier(left.T), right, result)
