@@ -139,7 +139,7 @@ def _with_usage(
 def _translation_settings(settings: Settings) -> DecodeConfig:
     """The search that a model's publisher gives for translation, if any."""
     by_task = settings.get("task_specific_params") or {}
-    given = next((x for task, x in by_task.items() if task.startswith("translation")), {})
+    given: Settings = next((x for task, x in by_task.items() if task.startswith("translation")), {})
     names = {
         "num_beams": "beam",
         "length_penalty": "length_penalty",
