@@ -23,7 +23,7 @@ from pathlib import Path
 CONTEXT, BATCH, WIDTH, HEADS, LAYERS = 64, 12, 128, 4, 4
 PEAK_RATE, LAST_RATE, WARMUP = 1e-3, 1e-4, 100
 PYTORCH_STEPS = range(1800, 4001, 200)
-OUR_STEPS = range(300, 2001, 25)
+OUR_STEPS = range(250, 2001, 25)
 
 Run = Callable[[int], tuple[float, float]]
 """Trains for so many steps. Returns the seconds and the validation loss."""

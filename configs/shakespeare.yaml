@@ -14,7 +14,8 @@ model:
   dropout: 0
 optimizer:
   learning_rate: 5e-3
-  muon_learning_rate: 1e-2
+  muon_learning_rate: 2e-2
+  warmup_steps: 15
 train:
   batch_size: 12
   steps: 2000

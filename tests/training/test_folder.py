@@ -112,7 +112,7 @@ def test_a_profile_is_a_trace_in_the_run_folder(unbroken, data, tmp_path):
 
 def test_running_out_of_memory_names_the_keys_to_change(data, tmp_path):
     def allocate(_):
-        jax.jit(lambda: jax.numpy.zeros((2**28, 2**28)))().block_until_ready()
+        jax.jit(lambda: jax.numpy.zeros((2**23, 2**23)))().block_until_ready()
 
     with (
         runs.after_step(1, allocate),

@@ -6,11 +6,14 @@ import os
 import platform
 import threading
 import time
+from pathlib import Path
 
 from transformer.data.locations import cache_dir
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_GROWTH_BYTES = 2**26
+_GROWTH_BYTES = 2**27
+_REFILL_SECONDS = 1.0
+"""After a release, memory that is in use comes back. That does not count as growth."""
 
 
 def prepare() -> None:
@@ -39,11 +42,17 @@ def keep_freed_memory() -> None:
 
 
 def _release_outgrown_memory(libc: ctypes.CDLL) -> None:
-    """A heap that grows has found no use for its free blocks, so those are returned after all."""
+    """Returns the free blocks after all, whenever the process passes over them and grows."""
+
+    def resident() -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
     libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
-    top = libc.sbrk(0)
+    top, needed, released = libc.sbrk(0), 0, time.monotonic()
     while True:
         time.sleep(0.05)
-        if libc.sbrk(0) > top + _GROWTH_BYTES:
+        if time.monotonic() < released + _REFILL_SECONDS:
+            needed = resident()
+        if libc.sbrk(0) > top + _GROWTH_BYTES or resident() > needed + _GROWTH_BYTES:
             libc.malloc_trim(0)
-            top = libc.sbrk(0)
+            top, released = libc.sbrk(0), time.monotonic()
