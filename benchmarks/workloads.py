@@ -94,11 +94,14 @@ def trainer_for(work: Workload) -> Trainer:
     return Trainer(plan.Plan(work.config, prepared, record))
 
 
-def our_steps(trainer: Trainer) -> Callable[[int], tuple[float, float]]:
-    """A function that trains for some steps. It returns their tokens, and the wait for data."""
+def our_steps(trainer: Trainer, most: int | None = None) -> Callable[[int], tuple[float, float]]:
+    """A function that trains for some steps. It returns their tokens, and the wait for data.
+
+    `most` steps can be taken in all, if that is not to be the plan's number.
+    """
     state = trainer.step.spread(trainer.initial_state())
     batches: Any = trainer.step.feed(
-        trainer.plan.prepared.train, trainer.config, range(trainer.plan.steps)
+        trainer.plan.prepared.train, trainer.config, range(most or trainer.plan.steps)
     )
 
     atexit.register(batches.close)
