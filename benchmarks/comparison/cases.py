@@ -75,27 +75,23 @@ class Case:
 
 
 def every_case(tiny: bool = False) -> Iterator[Case]:
-    """The cases, in the order that they run."""
+    """The cases in their order. The smallest processes run before scoring enlarges the runner."""
 
-    def sized(name: str, title: str, unit: str, counts: tuple[int, int], **rest: Any) -> list[Case]:
-        rest = {"feature": name.partition("-")[0], "tiny": tiny} | rest
-        is_long = rest.pop("long", True)
-        return [
-            Case(
-                f"{name}-{size}",
-                title,
-                f"{count:,} {unit}{'s' * (count > 1)}",
-                count=count,
-                long=is_long and size == "large",
-                **rest,
-            )
-            for size, full in zip(("small", "large"), counts, strict=True)
-            for count in [min(full, 200 if unit == "pair" and full > 200 else 3) if tiny else full]
-        ]
+    def sized(
+        name: str, title: str, unit: str, counts: tuple[int, int], long: bool = True, **rest: Any
+    ) -> Iterator[Case]:
+        feature = name.partition("-")[0]
+        for size, count in zip(("small", "large"), counts, strict=True):
+            count = min(count, 200 if feature == "prepare" else 3) if tiny else count
+            words = f"{count:,} {unit}{'s' * (count > 1)}"
+            settings = rest | {"count": count, "long": long and size == "large", "tiny": tiny}
+            yield Case(f"{name}-{size}", title, words, feature, **settings)
 
     on_ct2, on_hugging_face = [("float32", CT2)], [("float32", HUGGING_FACE)]
     in_int8, on_import = [("int8", CT2_INT8)], [("float32", IMPORT_JAX)]
     yield Case("help", "--help", "", "help", on_import, tiny=tiny)
+    on_sentencepiece = [("float32", SENTENCEPIECE)]
+    yield from sized("prepare", "prepare data", "pair", (2000, 29_000), rows=on_sentencepiece)
     yield Case("demo", "translate, the demo", "1 sentence", "demo", on_import, "demo", tiny=tiny)
 
     t5 = {"title": "translate, t5-small", "unit": "sentence", "counts": (1, 500), "model": "t5"}
@@ -124,8 +120,6 @@ def every_case(tiny: bool = False) -> Iterator[Case]:
         yield Case(f"load-{size}", "load and embed a text", label, "embed", options=again, **common)
         yield Case(f"export-{size}", "export", label, "export", **common)
 
-    on_sentencepiece = [("float32", SENTENCEPIECE)]
-    yield from sized("prepare", "prepare data", "pair", (2000, 29_000), rows=on_sentencepiece)
     for family in FAMILIES:
         for size in "small", "large":
             shape = SHAPES["tiny" if tiny else size]

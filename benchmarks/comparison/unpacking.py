@@ -19,8 +19,7 @@ Example = tuple[np.ndarray, ...]
 
 
 def write_for_peer(trainer: Trainer, path: Path) -> None:
-    """Stores the model's config, a batch for each step with as many labels as ours, and more to
-    validate on."""
+    """Stores the configs, a batch for each step with as many labels as ours, and validation's."""
     config, prepared, steps = trainer.config, trainer.plan.prepared, trainer.plan.steps
     train, valid = (_batches(x, config.train.batch_size) for x in (prepared.train, prepared.valid))
     # Sorting the whole split leaves little padding. The steps sample its lengths evenly.
