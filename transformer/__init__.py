@@ -19,6 +19,7 @@ _HOMES = {
     "models.decoder": ["decode"],
     "models.encoder": ["encode"],
     "models.losses": ["loss"],
+    "models.narrowing": ["narrow_weights"],
     "ops.attention": ["attention"],
     "ops.losses": ["cross_entropy"],
     "ops.masks": ["Mask", "causal_mask", "padding_mask", "segment_mask"],

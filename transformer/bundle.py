@@ -15,6 +15,7 @@ from transformer import models, sharding
 from transformer.config import EXECUTION_KEYS, DecodeConfig, ModelConfig, loading
 from transformer.data.tokenizers import Tokenizer, load_tokenizer
 from transformer.errors import UserError
+from transformer.models.narrowing import narrow_weights
 from transformer.ops.precision import resolve
 from transformer.params import Params
 
@@ -100,11 +101,14 @@ class Bundle:
 
     @functools.cached_property
     def running(self) -> tuple[Params, ModelConfig]:
-        """The weights on `mesh`, and the config with its precision chosen for inference."""
+        """The weights on `mesh`, and the config with its precision chosen for inference.
+
+        The weights are rounded if a precision was asked for, and stay float32 under `auto`.
+        """
         self.check()
         config = dataclasses.replace(self.config, precision=resolve(self.config.precision, False))
         placements = sharding.shardings(self.mesh, models.spec(config))
-        return jax.device_put(self.params, placements), config
+        return narrow_weights(self.params, self.config, placements), config
 
     @property
     def row_multiple(self) -> int:

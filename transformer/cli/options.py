@@ -15,8 +15,8 @@ ModelName = Annotated[
 ]
 Checkpoint = Annotated[Literal["best", "last"], Option(help="Which of a run's weights to use.")]
 Precision = Annotated[
-    Literal["auto", "float32", "bfloat16"],
-    Option(help="auto is float32 on a CPU, and bfloat16 on an accelerator."),
+    Literal["auto", "float32", "bfloat16", "int8"],
+    Option(help="Of the weights. auto is float32 on a CPU, and bfloat16 on an accelerator."),
 ]
 Input = Annotated[str | None, Option("--input", metavar="FILE", help="Standard input if left out.")]
 Output = Annotated[str | None, Option(metavar="FILE", help="Standard output if left out.")]

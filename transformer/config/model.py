@@ -12,7 +12,7 @@ Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Rate = Annotated[float, Meta(ge=0, lt=1)]
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
 NameOrObject = Any
 """A name in one of the package's tables, or the user's own hashable object."""
@@ -136,7 +136,8 @@ class ModelConfig:
 
     precision: Precision = "auto"
     """Type of the products. `auto` is float32 in the pure functions and for inference on CPU, and
-    otherwise bfloat16 where the hardware has it. Weights and optimiser state stay float32."""
+    otherwise bfloat16 where the hardware has it. Training keeps weights and optimiser state in
+    float32. `int8` is for inference alone."""
     kernel: str = "auto"
     """Force an attention kernel: `xla`, `blockwise`, `cudnn` or `splash`."""
     remat: bool = False

@@ -1,4 +1,4 @@
-"""Matrix products in float32 or bfloat16, with float32 sums either way."""
+"""Matrix products in float32, bfloat16 or int8. Sums are float32, or exact."""
 
 import functools
 from pathlib import Path
@@ -9,10 +9,14 @@ import jax.numpy as jnp
 
 from transformer import sharding
 from transformer.config.model import Precision
+from transformer.errors import UserError
+from transformer.ops import narrow
 
 
 def resolve(precision: Precision, training: bool) -> Precision:
     """What `auto` means on this hardware. On a CPU, only training trades precision for speed."""
+    if training and precision == "int8":
+        raise UserError("int8 is for inference. Train in auto, bfloat16 or float32.")
     if precision != "auto":
         return precision
     return (
@@ -32,8 +36,8 @@ def has_bfloat16() -> bool:
 
 def activation_type(precision: str) -> Any:
     """The type of values between products. CPUs have bfloat16 products, but little else."""
-    narrow = precision == "bfloat16" and sharding.platform() != "cpu"
-    return jnp.bfloat16 if narrow else jnp.float32
+    is_narrow = precision in ("bfloat16", "int8") and sharding.platform() != "cpu"
+    return jnp.bfloat16 if is_narrow else jnp.float32
 
 
 def einsum(equation: str, left: jax.Array, right: jax.Array, result: Any = None) -> jax.Array:
@@ -43,13 +47,18 @@ def einsum(equation: str, left: jax.Array, right: jax.Array, result: Any = None)
 
 
 def matmul(
-    x: jax.Array, weight: jax.Array, precision: str, transposed: bool = False, wide: bool = False
+    x: jax.Array, weight: Any, precision: str, transposed: bool = False, wide: bool = False
 ) -> jax.Array:
-    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`. `wide` sums stay float32."""
+    """`x @ weight`, or `x @ weight.T`, over the last axis of `x`. `wide` sums stay float32.
+
+    int8 applies to a weight that is `Narrow` already. Any other is then multiplied in float32.
+    """
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32 if wide else activation_type(precision))
     axes = "oi" if transposed else "io"
-    if precision == "bfloat16":
-        product = _narrow_product(axes, weight.dtype, rows, weight)
+    if isinstance(weight, narrow.Narrow):
+        product = narrow.product(rows, weight)
+    elif precision == "bfloat16":
+        product = _rounded_product(axes, weight.dtype, rows, weight)
     else:
         product = einsum(f"ni,{axes}->no", rows, weight.astype(jnp.float32))
     return product.reshape(*x.shape[:-1], product.shape[-1])
@@ -58,20 +67,20 @@ def matmul(
 # Automatic differentiation would multiply a float32 cotangent at float32 speed, and would round
 # the weight's gradient to bfloat16.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _narrow_product(axes: str, weight_type: Any, x: jax.Array, weight: jax.Array) -> jax.Array:
-    return _narrow_forward(axes, weight_type, x, weight)[0]
+def _rounded_product(axes: str, weight_type: Any, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _rounded_forward(axes, weight_type, x, weight)[0]
 
 
-def _narrow_forward(axes: str, _: Any, x: jax.Array, weight: jax.Array) -> tuple[jax.Array, Any]:
-    narrow = x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
-    return einsum(f"ni,{axes}->no", *narrow, x.dtype), narrow
+def _rounded_forward(axes: str, _: Any, x: jax.Array, weight: jax.Array) -> tuple[jax.Array, Any]:
+    rounded = x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
+    return einsum(f"ni,{axes}->no", *rounded, x.dtype), rounded
 
 
-def _narrow_backward(axes: str, weight_type: Any, saved: Any, cotangent: jax.Array) -> Any:
+def _rounded_backward(axes: str, weight_type: Any, saved: Any, cotangent: jax.Array) -> Any:
     x, weight = saved
-    narrow = cotangent.astype(jnp.bfloat16)
-    by_input = einsum(f"no,{axes}->ni", narrow, weight, cotangent.dtype)
-    left, right = (narrow, x) if axes == "oi" else (x, narrow)
+    rounded = cotangent.astype(jnp.bfloat16)
+    by_input = einsum(f"no,{axes}->ni", rounded, weight, cotangent.dtype)
+    left, right = (rounded, x) if axes == "oi" else (x, rounded)
     return by_input, _over_rows(left, right, weight_type)
 
 
@@ -87,4 +96,4 @@ def _over_rows(left: jax.Array, right: jax.Array, result: Any) -> jax.Array:
     return einsum("an,nb->ab", jax.lax.optimization_barrier(left.T), right, result)
 
 
-_narrow_product.defvjp(_narrow_forward, _narrow_backward)
+_rounded_product.defvjp(_rounded_forward, _rounded_backward)
