@@ -16,7 +16,7 @@ from transformer.config import DataConfig, loading
 from transformer.data.encoding import encode_rows
 from transformer.data.sources import open_split
 from transformer.tasks import base, translation
-from transformer.tasks.translation import FIELDS, recipe, scores, search
+from transformer.tasks.translation import FIELDS, recipe, scheduling, scores, search
 from transformer.tasks.translation.batches import as_split
 from transformer.training import plan
 
@@ -104,9 +104,9 @@ def test_a_line_translates_the_same_alone_beside_a_long_one_and_on_four_devices(
 
 
 def test_fifty_lengths_take_few_compilations():
-    model, before = transformer.Model(*untrained()), search._search._cache_size()
+    model, before = transformer.Model(*untrained()), scheduling._search._cache_size()
     assert all(model.translate("e" * length, beam=1) for length in range(1, 51))
-    assert search._search._cache_size() - before <= 3
+    assert scheduling._search._cache_size() - before <= 3
 
 
 @pytest.mark.parametrize("own", [own_attention.sliding_window, own_attention.LearnedBias()])

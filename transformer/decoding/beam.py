@@ -28,15 +28,32 @@ class Hypotheses(NamedTuple):
     """Log-probability, divided by the length with the end token to the power `length_penalty`."""
 
 
-class _Search(NamedTuple):
+class Rules(NamedTuple):
+    """The options of `beam_search` that its compiled code depends on."""
+
+    start_id: int
+    end_id: int
+    beams: int = 5
+    n_best: int = 1
+    early_stopping: bool = False
+    banned_ids: tuple[int, ...] = ()
+    blank_ids: tuple[int, ...] = ()
+
+
+class Search(NamedTuple):
+    """A search under way, with a row for each sentence. A row of zeros holds none."""
+
+    open: Array
+    number: Array
+    """The caller's own, to tell the sentences apart."""
     time: Array
+    limits: Array
     state: Any
     last: Array
     tokens: Array
     log_probabilities: Array
     finished: Hypotheses
     endings: Array
-    done: Array
 
 
 def beam_search(
@@ -63,60 +80,25 @@ def beam_search(
     have ended. Other sentences never affect it. `banned_ids` are never chosen, and an output that
     opens with one of `blank_ids`, the tokens that spell only spaces, goes on with something else.
     """
+    ids = tuple(banned_ids), tuple(blank_ids)
+    rules = Rules(start_id, end_id, beams, n_best, early_stopping, *ids)
+    return finish(step, reorder, begin(state, limits, length, rules), rules, length_penalty)
+
+
+def begin(state: Any, limits: Int[ArrayLike, " batch"], length: int, rules: Rules) -> Search:
+    """A search before its first step."""
+    beams, n_best = rules.beams, rules.n_best
     if not 1 <= n_best <= beams:
         raise ValueError(f"n_best must be from 1 to the beam width, {beams}, not {n_best}.")
     limits = jnp.minimum(jnp.asarray(limits), length)
     batch = len(limits)
-
-    def advance(search: _Search) -> _Search:
-        time = search.time
-        logits, state = step(search.state, search.last)
-        logits = logits.astype(jnp.float32)
-        vocab = np.arange(logits.shape[-1])
-        never = np.isin(vocab, [token for token in banned_ids if token != end_id])
-        blank = jnp.asarray(np.isin(vocab, [end_id, *blank_ids]))
-        empty = ((time == 1) & blank[search.last])[:, :, None]
-        banned = (never | ((time == 0) & (vocab == end_id)))[None, None] | (
-            empty & blank[None, None]
-        )
-        offsets = search.log_probabilities - jax.nn.logsumexp(logits, axis=-1)
-        allowed = jnp.where(banned, -jnp.inf, logits)
-        # Twice the beam, so that enough go on even if every beam's best token is the end.
-        totals, parents, tokens = _best_extensions(allowed, offsets, 2 * beams)
-
-        # An end token counts if it made the beam. At the limit, every beam ends.
-        at_limit = (time + 1 >= limits)[:, None]
-        ends = jnp.where(tokens == end_id, totals, -jnp.inf)[:, :beams]
-        ends = jnp.where(at_limit, offsets + allowed[:, :, end_id], ends)
-        ended = jnp.where(at_limit, jnp.arange(beams)[None], parents[:, :beams])
-        candidates = Hypotheses(
-            _select(search.tokens, ended),
-            jnp.full((batch, beams), time),
-            jnp.where(search.done[:, None], -jnp.inf, ends / (time + 1.0) ** length_penalty),
-        )
-        pool = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), search.finished, candidates)
-        ranking = jax.lax.top_k(pool.scores, n_best)[1]
-        finished = Hypotheses(*(_select(x, ranking) for x in pool))
-
-        totals, kept = jax.lax.top_k(jnp.where(tokens == end_id, -jnp.inf, totals), beams)
-        parents, tokens = _select(parents, kept), _select(tokens, kept)
-        history = _select(search.tokens, parents).at[:, :, time].set(tokens)
-        # Log-probabilities only fall, so a beam does best if its next tokens cost nothing. Looking
-        # all the way to the limit would find loops, whose mean score beats any real sentence's.
-        horizon = jnp.clip(limits, 1, time + 1 + max(LOOK_AHEAD, 2 * beams))
-        reachable = totals[:, 0] / horizon.astype(jnp.float32) ** length_penalty
-        worst = finished.scores[:, -1]
-        endings = search.endings + (ends > -jnp.inf).sum(1)
-        done = search.done | (worst >= reachable) | at_limit[:, 0]
-        if early_stopping or beams == 1:
-            done |= endings >= beams
-        state = reorder(state, parents)
-        return _Search(time + 1, state, tokens, history, totals, finished, endings, done)
-
-    first = _Search(
-        time=jnp.int32(0),
+    return Search(
+        open=limits > 0,
+        number=jnp.zeros(batch, jnp.int32),
+        time=jnp.zeros(batch, jnp.int32),
+        limits=limits,
         state=state,
-        last=jnp.full((batch, beams), start_id, jnp.int32),
+        last=jnp.full((batch, beams), rules.start_id, jnp.int32),
         tokens=jnp.zeros((batch, beams, length), jnp.int32),
         log_probabilities=jnp.full((batch, beams), -jnp.inf, jnp.float32).at[:, 0].set(0),
         finished=Hypotheses(
@@ -125,9 +107,64 @@ def beam_search(
             jnp.full((batch, n_best), -jnp.inf, jnp.float32),
         ),
         endings=jnp.zeros(batch, jnp.int32),
-        done=limits <= 0,
     )
-    return jax.lax.while_loop(lambda search: ~search.done.all(), advance, first).finished
+
+
+def finish(
+    step: Step, reorder: Reorder, search: Search, rules: Rules, length_penalty: float | Array
+) -> Hypotheses:
+    """Advances until no sentence is open."""
+    return jax.lax.while_loop(
+        lambda search: search.open.any(),
+        lambda search: advance(step, reorder, search, rules, length_penalty),
+        search,
+    ).finished
+
+
+def advance(
+    step: Step, reorder: Reorder, search: Search, rules: Rules, length_penalty: float | Array
+) -> Search:
+    """One more token for each beam. The outputs of a sentence that is not open stay as they are."""
+    beams, end_id, time = rules.beams, rules.end_id, search.time[:, None]
+    logits, state = step(search.state, search.last)
+    # Twice the beam, so that enough go on even if every beam's best token is the end.
+    totals, parents, tokens, if_ended = _best_extensions(logits, search, rules, 2 * beams)
+
+    # An end token counts if it made the beam. At the limit, every beam ends.
+    at_limit = time + 1 >= search.limits[:, None]
+    ends = jnp.where(at_limit, if_ended, jnp.where(tokens == end_id, totals, -jnp.inf)[:, :beams])
+    ended = jnp.where(at_limit, jnp.arange(beams)[None], parents[:, :beams])
+    candidates = Hypotheses(
+        _select(search.tokens, ended),
+        jnp.broadcast_to(time, ends.shape),
+        jnp.where(search.open[:, None], ends / (time + 1.0) ** length_penalty, -jnp.inf),
+    )
+    pool = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), search.finished, candidates)
+    ranking = jax.lax.top_k(pool.scores, rules.n_best)[1]
+    finished = Hypotheses(*(_select(x, ranking) for x in pool))
+
+    totals, kept = jax.lax.top_k(jnp.where(tokens == end_id, -jnp.inf, totals), beams)
+    parents, tokens = _select(parents, kept), _select(tokens, kept)
+    is_now = jnp.arange(search.tokens.shape[2])[None] == time
+    history = jnp.where(is_now[:, None], tokens[:, :, None], _select(search.tokens, parents))
+    # Log-probabilities only fall, so a beam does best if its next tokens cost nothing. Looking
+    # all the way to the limit would find loops, whose mean score beats any real sentence's.
+    horizon = jnp.clip(search.limits, 1, search.time + 1 + max(LOOK_AHEAD, 2 * beams))
+    reachable = totals[:, 0] / horizon.astype(jnp.float32) ** length_penalty
+    endings = search.endings + (ends > -jnp.inf).sum(1)
+    done = (finished.scores[:, -1] >= reachable) | at_limit[:, 0]
+    if rules.early_stopping or beams == 1:
+        done |= endings >= beams
+    return search._replace(
+        open=search.open & ~done,
+        time=search.time + 1,
+        state=reorder(state, parents),
+        last=tokens,
+        tokens=history,
+        log_probabilities=totals,
+        finished=finished,
+        endings=endings,
+    )
 
 
 def greedy_search(step: Step, state: Any, limits: ArrayLike, **options: Any) -> Hypotheses:
@@ -135,22 +172,49 @@ def greedy_search(step: Step, state: Any, limits: ArrayLike, **options: Any) -> 
     return beam_search(step, lambda state, _: state, state, limits, beams=1, **options)
 
 
-def _best_extensions(logits: Array, offsets: Array, count: int) -> tuple[Array, Array, Array]:
-    """The `count` highest of `logits + offsets` over beams and tokens: totals, beams, tokens.
+def _best_extensions(
+    logits: Array, search: Search, rules: Rules, count: int
+) -> tuple[Array, Array, Array, Array]:
+    """The `count` likeliest allowed extensions (totals, beams, tokens), and each total if it ends.
 
     They all lie in the `count` blocks with the highest maxima, and finding those is far cheaper
-    than a top-k over the whole vocabulary.
+    than a top-k over the whole vocabulary. Bans, too, touch only the blocks that they concern.
     """
     batch, beams, vocab = logits.shape
-    logits = jnp.pad(logits, [(0, 0), (0, 0), (0, -vocab % BLOCK)], constant_values=-jnp.inf)
-    blocks = logits.reshape(batch, -1, BLOCK)
-    each = blocks.shape[1] // beams
-    offsets = jnp.repeat(offsets, each, axis=1)
-    chosen = jax.lax.top_k(blocks.max(-1) + offsets, min(count, beams * each))[1]
-    shortlist = _select(blocks, chosen) + _select(offsets, chosen)[:, :, None]
+    logits = logits.astype(jnp.float32)
+    padded = jnp.pad(logits, [(0, 0), (0, 0), (0, -vocab % BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(batch, beams, -1, BLOCK)
+    each, maxima = blocks.shape[2], blocks.max(-1)
+    highest = maxima.max(-1)
+    normaliser = highest + jnp.log(jnp.exp(logits - highest[:, :, None]).sum(-1))
+    offsets = search.log_probabilities - normaliser
+
+    ids = np.arange(each * BLOCK).reshape(each, BLOCK)
+    never = np.isin(ids, [token for token in rules.banned_ids if token != rules.end_id])
+    blank = np.isin(ids, [rules.end_id, *rules.blank_ids])
+    is_empty = (search.time == 1)[:, None] & jnp.asarray(blank.ravel())[search.last]
+
+    def allowed(beam: Array, block: Array) -> Array:
+        """The logits of a `[batch, n]` choice of blocks, with -inf for banned tokens."""
+        is_first = (search.time == 0)[:, None, None]
+        banned = jnp.asarray(never)[block] | (is_first & (jnp.asarray(ids)[block] == rules.end_id))
+        banned |= _select(is_empty, beam)[:, :, None] & jnp.asarray(blank)[block]
+        return jnp.where(banned, -jnp.inf, blocks[jnp.arange(batch)[:, None], beam, block])
+
+    touched = np.flatnonzero((never | blank).any(1))
+    pairs = np.repeat(np.arange(beams), len(touched)), np.tile(touched, beams)
+    checked = allowed(*(jnp.broadcast_to(x, (batch, len(x))) for x in pairs))
+    checked = checked.reshape(batch, beams, len(touched), BLOCK)
+    maxima = maxima.at[:, :, touched].set(checked.max(-1))
+    end_block, end_place = divmod(rules.end_id, BLOCK)
+    if_ended = offsets + checked[:, :, touched.tolist().index(end_block), end_place]
+
+    ranked = (maxima + offsets[:, :, None]).reshape(batch, -1)
+    beam, block = jnp.divmod(jax.lax.top_k(ranked, min(count, beams * each))[1], each)
+    shortlist = allowed(beam, block) + _select(offsets, beam)[:, :, None]
     totals, index = jax.lax.top_k(shortlist.reshape(batch, -1), count)
-    block = _select(chosen, index // BLOCK)
-    return totals, block // each, jnp.minimum(block % each * BLOCK + index % BLOCK, vocab - 1)
+    tokens = _select(block, index // BLOCK) * BLOCK + index % BLOCK
+    return totals, _select(beam, index // BLOCK), jnp.minimum(tokens, vocab - 1), if_ended
 
 
 def _select(x: Array, index: Array) -> Array:

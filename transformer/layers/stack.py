@@ -99,7 +99,7 @@ def apply(
         cache, slots, mask = cache.claim(real)
         places, distances = jnp.asarray(mask.query_positions), mask.distances()
         # Compiled code cannot raise, and a token with no slot must not give plausible logits.
-        x = jnp.where((places < cache.length)[:, :, None], x, jnp.nan)
+        x = jnp.where((real & (slots >= cache.slots))[:, :, None], jnp.nan, x)
 
     key, *keys = split(key, 1 + depth(config, role))
     x = encoding.embed(params.get("positions", {}), config, x, places)

@@ -86,3 +86,9 @@ def step(
 def reorder(state: State, parents: Int[Array, "batch beams"]) -> State:
     """Gives each beam the past of its parent."""
     return state._replace(cache=state.cache.reorder(parents))
+
+
+def length_needed(state: State) -> Int[Array, " batch"]:
+    """The least `length` of `start` that would hold each row, with room for one more step."""
+    assert state.cache.lineage is not None
+    return -(-state.cache.slots_needed() // state.cache.lineage.shape[1])

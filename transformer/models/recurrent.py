@@ -133,6 +133,11 @@ def reorder(state: State, parents: Int[Array, "batch beams"]) -> State:
     return state._replace(carries=jax.tree.map(inherit, state.carries))
 
 
+def length_needed(state: State) -> Int[Array, " batch"]:
+    """Zeros, because the state does not grow."""
+    return jnp.zeros(len(state.memory.summary), jnp.int32)
+
+
 def _encode(
     params: Params,
     config: ModelConfig,

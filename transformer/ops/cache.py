@@ -41,7 +41,8 @@ class Cache(struct.PyTreeNode):
     """Keys and values of the tokens so far. Each row fills its slots at its own pace.
 
     The beams of one sentence share a row. `lineage` says which slots hold each beam's own past,
-    so that reordering beams moves a few booleans and no keys.
+    so that reordering beams moves a few booleans and no keys. A slot that no beam has in its past
+    is used again, so a search needs far fewer slots than it has written.
     """
 
     layers: tuple[KeyValues, ...]
@@ -67,28 +68,40 @@ class Cache(struct.PyTreeNode):
         )
 
     @property
-    def length(self) -> int:
-        """How many tokens fit in a row, or in each of its beams."""
-        return self.positions.shape[1] // (1 if self.lineage is None else self.lineage.shape[1])
+    def slots(self) -> int:
+        """How many tokens fit in a row, over all its beams."""
+        return self.positions.shape[1]
+
+    def slots_needed(self) -> Int[Array, " batch"]:
+        """The fewest slots that keep each row's past where it is, with room for one more step."""
+        if self.lineage is None:
+            return self.filled + 1
+        used = self.lineage.any(1)
+        last = jnp.where(used, jnp.arange(1, self.slots + 1)[None], 0).max(1)
+        return jnp.maximum(last, used.sum(1) + self.lineage.shape[1])
 
     def claim(self, real: Bool[Array, "batch length"]) -> tuple["Cache", Array, Mask]:
         """Makes room for new tokens, and returns their slots and what each may see.
 
-        With beams, the tokens are one for each beam. Without, they follow one another, and those
-        that are not `real` are padding and take no room.
+        With beams, the tokens are one for each beam. Without, they follow one another. Those that
+        are not `real` are padding, and like those that do not fit, they get a slot past the end.
         """
-        batch, capacity = self.positions.shape
-        wanted = jnp.where(real, self.filled[:, None] + jnp.cumsum(real, axis=1) - 1, 0)
-        check_range(wanted, capacity, "Cache slot")
-        slots = jnp.where(real, wanted, capacity)
-        index = jnp.arange(capacity)[None, None, :]
+        index = jnp.arange(self.slots)[None, None, :]
+        order = jnp.cumsum(real, axis=1)
+        positions = wanted = jnp.where(real, self.filled[:, None] + order - 1, 0)
+        if self.lineage is not None:
+            free_so_far = jnp.cumsum(~self.lineage.any(1), axis=1)
+            wanted = (free_so_far[:, None, :] < order[:, :, None]).sum(2, dtype=jnp.int32)
+            positions //= self.lineage.shape[1]
+        check_range(wanted, self.slots, "Cache slot")
+        slots = jnp.where(real, wanted, self.slots)
         if self.lineage is None:
-            positions, lineage = wanted, None
-            allowed = index <= wanted[:, :, None]
+            allowed, lineage = index <= wanted[:, :, None], None
         else:
-            positions = wanted // self.lineage.shape[1]
             allowed = lineage = self.lineage | (index == slots[:, :, None])
-        stored = self.positions.at[jnp.arange(batch)[:, None], slots].set(positions, mode="drop")
+        stored = self.positions.at[jnp.arange(len(real))[:, None], slots].set(
+            positions, mode="drop"
+        )
         cache = self.replace(positions=stored, filled=self.filled + real.sum(1), lineage=lineage)
         return cache, slots, Mask(allowed=allowed, query_positions=positions, key_positions=stored)
 

@@ -25,18 +25,25 @@ def round_up(number: int, least: int = 1, factor: int = 2) -> int:
     return least
 
 
+def padded_length(bundle: Bundle, length: int, finely: bool = False) -> int:
+    """The row that a sequence goes into: a power of two, or `finely` also the length between two."""
+    # On an accelerator, a little padding costs less than another compilation.
+    shortest = 16 if sharding.platform() == "cpu" else 64
+    padded = round_up(length, shortest)
+    if finely and padded > 2 * shortest and length <= padded * 3 // 4:
+        padded = padded * 3 // 4
+    return min(padded, max(length, bundle.config.max_length))
+
+
 def by_length(
     bundle: Bundle, sequences: Sequence[Sequence[int]], cost: float = 1
 ) -> Iterator[Bucket]:
     """All the sequences, longest first. `cost` is a token's memory beside a forward pass's."""
     order = np.argsort([-len(sequence) for sequence in sequences], kind="stable").tolist()
-    # On an accelerator, a little padding costs less than another compilation.
-    shortest = 16 if sharding.platform() == "cpu" else 64
     enough = round_up(len(order), bundle.row_multiple, factor=4)
     first = 0
     while first < len(order):
-        longest = len(sequences[order[first]])
-        length = min(round_up(longest, shortest), max(longest, bundle.config.max_length))
+        length = padded_length(bundle, len(sequences[order[first]]))
         fitting = int(tokens_at_once(bundle) / (length * cost))
         rows = min(enough, round_up(fitting // 2 + 1, bundle.row_multiple))
         indices = order[first : first + rows]

@@ -1,22 +1,17 @@
 """From source lines to translations."""
 
-import functools
+import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from transformer import models, sharding
 from transformer.bundle import Bundle
-from transformer.config import DecodeConfig, ModelConfig
+from transformer.config import DecodeConfig
 from transformer.data.lines import one_line, require_unicode
-from transformer.decoding.beam import Hypotheses, beam_search
+from transformer.decoding.beam import Rules
 from transformer.errors import UserError
-from transformer.params import Params
 from transformer.report import log
-from transformer.tasks.buckets import by_length
+from transformer.tasks.translation import scheduling
 
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?…])\s+|(?<=[.!?…][\"'”’»)])\s+|(?<=[。！？])")
 _UNSPACED = re.compile(r"[\u3000-\u9fff\uff00-\uffef]$")
@@ -124,54 +119,25 @@ def _search_all(
     """Each source's n-best list, and the sources whose best output met the length limit."""
     tokenizer, config = bundle.vocabulary, bundle.config
     beyond = range(tokenizer.vocab_size, config.vocab_size)
-    options = {
-        "start_id": tokenizer.start_id,
-        "end_id": tokenizer.end_id,
-        "banned_ids": (*sorted(tokenizer.special_ids), *beyond),
-        "blank_ids": tokenizer.blank_ids,
-        "beams": decode.beam,
-        "n_best": n_best,
-        "early_stopping": decode.early_stopping,
-    }
-    settings = tuple(options.items())
-    # Every batch is started before any is fetched, so the devices never wait for the host.
-    started = [
-        (bucket.indices, bundle.run(_search, bucket.side, decode.length_penalty, settings=settings))
-        for bucket in by_length(bundle, sources, cost=decode.beam / 2.5)
-    ]
+    rules = Rules(
+        tokenizer.start_id,
+        tokenizer.end_id,
+        decode.beam,
+        n_best,
+        decode.early_stopping,
+        banned_ids=(*sorted(tokenizer.special_ids), *beyond),
+        blank_ids=tuple(tokenizer.blank_ids),
+    )
     results: list[list[Translation]] = [[] for _ in sources]
     unfinished = []
-    for indices, pending in started:
-        found, limits = sharding.fetch(pending)
-        for row, index in enumerate(indices):
-            results[index] = [
-                Translation(
-                    one_line(tokenizer.decode(tokens[:length].tolist())).strip(), float(score)
-                )
-                for tokens, length, score in zip(*(x[row] for x in found), strict=True)
-                if score > -jnp.inf
-            ]
-            if not results[index]:
-                raise UserError("The model's scores are not finite, so it cannot translate.")
-            if found.lengths[row, 0] + 1 >= limits[row]:
-                unfinished.append(index)
+    for index, found in scheduling.search_each(bundle, sources, rules, decode.length_penalty):
+        results[index] = [
+            Translation(one_line(tokenizer.decode(tokens[:length].tolist())).strip(), float(score))
+            for tokens, length, score in zip(*found, strict=True)
+            if score > -math.inf
+        ]
+        if not results[index]:
+            raise UserError("The model's scores are not finite, so it cannot translate.")
+        if found.lengths[0] + 1 >= scheduling.longest_output(config, len(sources[index])):
+            unfinished.append(index)
     return results, unfinished
-
-
-@functools.partial(jax.jit, static_argnames="settings")
-def _search(
-    params: Params, config: ModelConfig, source: Any, length_penalty: jax.Array, settings: Any
-) -> tuple[Hypotheses, jax.Array]:
-    def longest_output(tokens: Any) -> Any:
-        return 2 * tokens + 12
-
-    options, family = dict(settings), models.family(config)
-    length = min(longest_output(source.tokens.shape[1]), config.max_length)
-    sizes = source.segment_ids.sum(1)
-    limits = jnp.where(sizes > 0, jnp.minimum(longest_output(sizes), length), 0)
-    state = family.start(params, config, *source, length, options["beams"])
-    step = functools.partial(family.step, params, config)
-    found = beam_search(
-        step, family.reorder, state, limits, length=length, length_penalty=length_penalty, **options
-    )
-    return found, limits

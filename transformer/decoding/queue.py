@@ -1,0 +1,55 @@
+"""Beam search over a queue: when a sentence ends, the next one takes its row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from transformer.decoding.beam import Search
+
+
+def work_through(
+    advance: Callable[[Search], Search],
+    can_go_on: Callable[[Search], Array],
+    active: Search,
+    waiting: Search,
+    steps: int,
+) -> tuple[Search, Search]:
+    """Advances `active` up to `steps` times, while it can go on. Waiting rows fill its closed ones.
+
+    A waiting row takes the number and the outputs of the sentence that it replaces, so none is
+    lost. Its arrays may be smaller than the active ones, if zeros can make up the difference.
+    """
+
+    def swap(pair: tuple[Search, Search]) -> tuple[Search, Search]:
+        active, waiting = pair
+        free, due = active.open.argmin(), waiting.open.argmax()
+
+        def copy(target: Any, row: Array, source: Any, source_row: Array) -> Any:
+            def one(old: Array, new: Array) -> Array:
+                new = fitted(jax.lax.dynamic_index_in_dim(new, source_row), (1, *old.shape[1:]))
+                return jax.lax.dynamic_update_index_in_dim(old, new, row, 0)
+
+            return jax.tree.map(one, target, source)
+
+        theirs, ours = ((x.number, x.finished, x.open) for x in (waiting, active))
+        number, finished, is_open = copy(theirs, due, ours, free)
+        left = waiting._replace(number=number, finished=finished, open=is_open)
+        return copy(active, free, waiting, due), left
+
+    def refill(*pair: Search) -> Any:
+        return jax.lax.while_loop(lambda x: ~x[0].open.all() & x[1].open.any(), swap, pair)
+
+    return jax.lax.while_loop(
+        lambda x: can_go_on(x[0]) & (x[2] < steps),
+        lambda x: (*refill(advance(x[0]), x[1]), x[2] + 1),
+        (*refill(active, waiting), 0),
+    )[:2]
+
+
+def fitted(x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` with the end of each axis cut off, or made up with zeros."""
+    ends = [(0, wanted - size, 0) for size, wanted in zip(x.shape, shape, strict=True)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), ends)
