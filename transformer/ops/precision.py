@@ -91,9 +91,10 @@ def _over_rows(left: jax.Array, right: jax.Array, result: Any) -> jax.Array:
     if left.shape[1] > right.shape[1]:
         # Folded into the product, this transpose would give one that XLA cannot run in bfloat16.
         return jax.lax.optimization_barrier(_over_rows(right, left, result)).T
-    # XLA's fast CPU product takes no transposed left side, and falls back to float32 for one. The
-    # barrier makes it transpose the narrower operand instead.
-    return einsum("an,nb->ab", jax.lax.optimization_barrier(left.T), right, result)
+    # XLA's fast CPU product takes no transposed left side, and falls back to float32 for one. A
+    # flat array behind a barrier makes it transpose the narrower operand in memory instead.
+    turned = jax.lax.optimization_barrier(left.T.ravel()).reshape(left.shape[::-1])
+    return einsum("an,nb->ab", turned, right, result)
 
 
 _rounded_product.defvjp(_rounded_forward, _rounded_backward)

@@ -26,7 +26,7 @@ def round_up(number: int, least: int = 1, factor: int = 2) -> int:
 
 
 def padded_length(bundle: Bundle, length: int, finely: bool = False) -> int:
-    """The row that a sequence goes into: a power of two, or `finely` also the length between two."""
+    """The row that a sequence goes into: a power of two, or `finely` three quarters of one."""
     # On an accelerator, a little padding costs less than another compilation.
     shortest = 16 if sharding.platform() == "cpu" else 64
     padded = round_up(length, shortest)
