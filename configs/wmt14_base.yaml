@@ -28,6 +28,7 @@ train:
   batch_size: 192  # About 25,000 tokens on each side.
   steps: 100000
   label_smoothing: 0.1
+  consistency: 0
   average_fraction: 0.035  # The paper averages the checkpoints of its last 50 minutes.
   log_every: 100
   validate_every: 5000

@@ -38,6 +38,7 @@ TINY = {
     "optimizer.learning_rate": 0.01,
     "train.batch_size": 8,
     "train.steps": 12,
+    "train.consistency": 0,
     "train.average_fraction": 0.2,
     "train.log_every": 2,
     "train.validate_every": 4,

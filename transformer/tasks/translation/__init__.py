@@ -34,6 +34,9 @@ def prepare(config: RunConfig, parent: Bundle | None) -> Prepared:
     corpus = prepare_corpus(config.data, tokenizer, FIELDS, longest=config.model.max_length)
     start_id = corpus.tokenizer.start_id
     known = (parent.usage.longest or config.model.max_length) if parent else 0
+    # The loss compares two draws of dropout, and was tuned on new Transformers alone.
+    model = config.model
+    consistent = parent is None and model.family == "encoder_decoder" and model.dropout > 0
 
     def score(bundle: Bundle) -> Scores:
         if config.train.best_by == "loss":
@@ -63,7 +66,7 @@ def prepare(config: RunConfig, parent: Bundle | None) -> Prepared:
             "model": {"vocab_size": (parent.config if parent else corpus.tokenizer).vocab_size},
             "data": {"row_length": corpus.row_length},
         },
-        defaults=recipe.suited(corpus.train.tokens[1], corpus.row_length),
+        defaults=recipe.suited(corpus.train.tokens[1], corpus.row_length, consistent),
         score=score,
         samples=samples,
     )
