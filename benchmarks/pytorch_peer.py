@@ -7,23 +7,26 @@ import numpy as np
 import torch
 from pytorch_models import IGNORED, Gpt, Translator
 from torch import nn
-from workloads import MEAN_SENTENCE, Workload
+from workloads import MEAN_SENTENCE, START, Workload
 
-from transformer.data.packing import pad
+from transformer.data.packing import Ragged, pad
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+Batches = Iterator[tuple[int, tuple[torch.Tensor | None, ...]]]
 
-def batches(work: Workload) -> Iterator[tuple[int, tuple[torch.Tensor | None, ...]]]:
+
+def tensor(x: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(x)).long().to(DEVICE)
+
+
+def batches(work: Workload) -> Batches:
     """Batches with as many target tokens as ours, each with that count.
 
     On a CPU they hold our sentences, sorted by length. On a GPU all sentences have the mean length,
     which favours the peer: it has no padding, no mask and one shape to compile.
     """
     size, length = work.config.train.batch_size, work.split.length
-
-    def tensor(x: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.ascontiguousarray(x)).long().to(DEVICE)
 
     if not work.sides:
         rows = work.split.take(np.arange(size), np.arange(size))
@@ -33,16 +36,21 @@ def batches(work: Workload) -> Iterator[tuple[int, tuple[torch.Tensor | None, ..
         source, labels = (tensor(s.tokens[:count].reshape(-1, MEAN_SENTENCE)) for s in work.sides)
         return itertools.repeat((count, (source, labels.roll(1, 1), labels, None)))
 
-    order = np.lexsort([side.lengths for side in work.sides])
-    groups = work.sides[1].lengths[order].cumsum() // (size * length)
-    made = []
-    for group in np.random.default_rng(0).permutation(groups.max())[:200]:
+    once = epoch(work.sides, size * length, np.random.default_rng(0))
+    return itertools.cycle(list(itertools.islice(once, 200)))
+
+
+def epoch(sides: list[Ragged], tokens: int, random: np.random.Generator) -> Batches:
+    """Every pair once, in shuffled batches of similar lengths and about so many target tokens."""
+    order = np.lexsort([random.random(len(sides[0])), *(side.lengths for side in sides)])
+    groups = sides[1].lengths[order].cumsum() // tokens
+    for group in random.permutation(groups.max() + 1):
         chosen = order[groups == group]
-        source, target = (pad([s[i] for i in chosen], s.lengths[chosen].max()) for s in work.sides)
+        source, target = (pad([s[i] for i in chosen], s.lengths[chosen].max()) for s in sides)
         labels = np.where(target.segment_ids, target.tokens, IGNORED)
-        inputs = tensor(source.tokens), tensor(np.roll(target.tokens, 1, 1)), tensor(labels)
-        made.append((int(target.segment_ids.sum()), (*inputs, tensor(source.segment_ids) == 0)))
-    return itertools.cycle(made)
+        shifted = np.pad(target.tokens[:, :-1], [(0, 0), (1, 0)], constant_values=START)
+        inputs = tensor(source.tokens), tensor(shifted), tensor(labels)
+        yield int(target.segment_ids.sum()), (*inputs, tensor(source.segment_ids) == 0)
 
 
 def steps(work: Workload, bfloat16: bool, compiled: bool) -> Callable[[int], tuple[float, float]]:

@@ -23,6 +23,7 @@ PLAIN = {"optimizer.name": "adamw", "train.steps": 100_000, "train.average_fract
 TINY = {
     "model": {"width": 128, "heads": 4, "mlp_width": 256, "encoder_layers": 4, "decoder_layers": 4},
     "data": {"dataset": "multi30k/tok", "row_length": 64},
+    "tokenizer": {"vocab_size": 8000},
     "train": {"label_smoothing": 0.1},
 }
 GPT2 = {
@@ -47,6 +48,7 @@ SHAPES: dict[str, tuple[Any, int]] = {
     "gpt2": (GPT2, 50_304),
 }
 """Each shape's config, and its vocabulary."""
+START = 1
 MEAN_SENTENCE = 29
 """Tokens in a generated sentence, about those of one in WMT14."""
 
@@ -75,16 +77,21 @@ def workload(shape: str, overrides: dict[str, Any] | None = None) -> Workload:
         split = Split(1024, length, lambda i, _: {"tokens": text[i, :-1], "labels": text[i, 1:]})
         return Workload(config, split, [])
     if config.data.dataset == "multi30k/tok":
-        corpus = prepare(config.data, config.tokenizer, ("source", "target"))
-        pairs = zip(*corpus.splits.train.examples(), strict=True)
-        end = [corpus.tokenizer.end_id]
-        sides = [Ragged.from_lists([x + end for x in corpus.tokenizer.encode(s)]) for s in pairs]
+        sides = sentences(config, "train")
     else:
         sizes = random.gamma(3.5, MEAN_SENTENCE / 3.5, 50_000)
         varied = (sizes * random.lognormal(0, 0.15, len(sizes)) for _ in range(2))
         offsets = [offsets_of(np.clip(x.round(), 2, length).astype(int)) for x in varied]
         sides = [Ragged(tokens(bounds[-1]), bounds) for bounds in offsets]
-    return Workload(config, as_split(pack(sides, length), start_id=1), sides)
+    return Workload(config, as_split(pack(sides, length), START), sides)
+
+
+def sentences(config: RunConfig, split: str) -> list[Ragged]:
+    """The tokens of a split's sources and targets."""
+    corpus = prepare(config.data, config.tokenizer, ("source", "target"))
+    pairs = zip(*getattr(corpus.splits, split).examples(), strict=True)
+    end = [corpus.tokenizer.end_id]
+    return [Ragged.from_lists([x + end for x in corpus.tokenizer.encode(s)]) for s in pairs]
 
 
 def trainer_for(work: Workload) -> Trainer:
