@@ -40,3 +40,8 @@ def look_up(table: Mapping[str, Entry], choice: str | Entry, key: str) -> Entry:
     if choice not in table:
         raise UserError(f"{key} cannot be {choice!r}. {suggest(choice, table)}")
     return table[choice]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether XLA could not allocate. The type of its error depends on where that happened."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)

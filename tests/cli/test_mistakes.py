@@ -161,7 +161,7 @@ def home(tmp_path_factory, run, untrained_models):
 def test_a_mistake_gets_one_message_and_changes_no_file(line, cause, home, monkeypatch):
     monkeypatch.chdir(home)
     if line in BEFORE_ANY_MODEL:
-        for slow in "training.run.open_run", "hub.weights.read_params", "training.run.Loop":
+        for slow in "training.saved.open_run", "hub.weights.read_params", "training.run.Loop":
             monkeypatch.setattr(f"transformer.{slow}", mock.Mock(side_effect=AssertionError(slow)))
     before = runs.contents(home)
     ended = command(*shlex.split(line))

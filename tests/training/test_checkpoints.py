@@ -3,6 +3,7 @@
 import errno
 import shutil
 import threading
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 from tests import runs
-from transformer import RunError, UserError, cli
-from transformer.training import costs, loop
+from transformer import RunError, UserError, cli, sharding
+from transformer.training import costs, loop, saved
+from transformer.training import folder as folders
 
 
 def flip_bytes(folder):
@@ -73,6 +75,26 @@ def test_a_finished_run_whose_last_checkpoint_is_damaged_loads_and_mends(
     assert "step 12 is damaged" in capsys.readouterr().err
     runs.train(finished, data)
     runs.assert_same_run(finished, unbroken)
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_weights_read_directly_are_those_that_orbax_reads(unbroken, fsdp, monkeypatch):
+    config = folders.read(unbroken)[1].config
+    mesh = sharding.make_mesh(fsdp, devices=jax.devices()[:2])
+    found = []
+    for left_out in "_read_with_orbax", "_read_directly":
+        with monkeypatch.context() as patch:
+            patch.setattr(saved, left_out, mock.Mock(side_effect=ValueError))
+            found.append(saved.Saved(unbroken).weights(config, mesh, best=True)[0])
+    jax.tree.map(np.testing.assert_array_equal, *found)
+    assert jax.tree.all(jax.tree.map(lambda x, y: x.sharding == y.sharding, *found))
+
+
+def test_weights_that_are_readable_but_another_steps_fail_the_checksum(finished, capsys):
+    shutil.rmtree(finished / "checkpoints/12/weights")
+    shutil.copytree(finished / "checkpoints/8/weights", finished / "checkpoints/12/weights")
+    runs.load(finished, checkpoint="last")
+    assert "step 12 is damaged, and is skipped: its numbers are not" in capsys.readouterr().err
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(finished, data):

@@ -1,13 +1,10 @@
 """`train` and `load`, and the `Model` that both return."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformer import hub
 from transformer.api.model import Model
-from transformer.bundle import read_description
 from transformer.config import EXECUTION_KEYS, ModelConfig, loading
 from transformer.errors import UserError
 from transformer.training import folder as folders
@@ -64,15 +61,16 @@ def load(
     hosts.join()
     folder = folders.locate(model)
     if not folders.is_run(folder):
+        from transformer import hub
+
         if checkpoint != "best":
             raise UserError(f"{model} is not a run folder, so it has no other checkpoint.")
         bundle = hub.load(os.fspath(model), revision=revision, **changes)
         return Model(bundle.params, bundle.config, bundle.tokenizer, bundle.usage)
 
-    from transformer.training import run
+    from transformer.training.saved import open_run
 
-    config = dataclasses.replace(read_description(folder)[0], **changes)
-    bundle = run.open_run(folder, checkpoint, config)
+    bundle = open_run(folder, checkpoint, **changes)
     return Model(bundle.params, bundle.config, bundle.tokenizer, bundle.usage, folder)
 
 

@@ -85,11 +85,6 @@ def has_room_for(tree: Any) -> bool:
     )
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether XLA could not allocate. The type of its error depends on where that happened."""
-    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
-
-
 def _segment_sizes(tokens: np.ndarray, segment_ids: np.ndarray | None) -> np.ndarray:
     ids = np.ones_like(tokens) if segment_ids is None else segment_ids
     return np.stack([np.bincount(row, minlength=ids.max() + 1)[1:] for row in ids]).astype(float)

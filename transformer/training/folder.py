@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import fsspec
 import msgspec
 from etils import epath
 
@@ -47,6 +46,8 @@ def locate(name: str | os.PathLike[str]) -> epath.Path:
     name = os.fspath(name)
     if not in_bucket(name):
         return epath.Path(Path(name).expanduser().resolve())
+    import fsspec
+
     # gcsfs would keep its listings for ever, and miss what Orbax and the other hosts write.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return epath.Path(name)
@@ -80,7 +81,7 @@ def _refuse_strangers(folder: epath.Path) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a new folder.")
     if is_run(folder):
-        _read_record(folder)  # Other tools write a run.json too.
+        read_record(folder)  # Other tools write a run.json too.
         return
     names = {path.name for path in folder.iterdir() if path != folder}
     others = sorted(names - {LOCK, f"{RECORD}.partial"})
@@ -130,15 +131,16 @@ def write(folder: epath.Path, record: Record, bundle: Bundle, resuming: bool) ->
 def read(folder: epath.Path) -> tuple[Record, Bundle]:
     """The record, and the model without its weights."""
     config, tokenizer, usage = read_description(folder)
-    return _read_record(folder), Bundle({}, config, tokenizer, usage)
+    return read_record(folder), Bundle({}, config, tokenizer, usage)
 
 
 def read_config(folder: epath.Path) -> RunConfig:
     """The config that the run was last trained with."""
-    return loading.build(_read_record(folder).config)
+    return loading.build(read_record(folder).config)
 
 
-def _read_record(folder: epath.Path) -> Record:
+def read_record(folder: epath.Path) -> Record:
+    """What `write` stored."""
     try:
         stored = msgspec.json.decode((folder / RECORD).read_bytes(), type=dict)
         if msgspec.convert(stored.get("format", FORMAT), int) > FORMAT:

@@ -10,17 +10,18 @@ from etils import epath
 
 from transformer import sharding, tasks
 from transformer.bundle import Bundle, write_whole
-from transformer.config import ModelConfig
+from transformer.config import RunConfig
 from transformer.config.loading import Settings
 from transformer.data.sources import open_split
-from transformer.errors import UserError
+from transformer.errors import UserError, is_out_of_memory
 from transformer.report import log
 from transformer.tasks.base import Evaluation, Scores, format_scores
-from transformer.training import costs, hosts, plan
 from transformer.training import folder as folders
-from transformer.training.checkpoints import Checkpoints, Progress
+from transformer.training import hosts, plan
+from transformer.training.checkpoints import Checkpoints
 from transformer.training.loop import Loop, is_finished
 from transformer.training.metrics import MetricsLog, draw_curve
+from transformer.training.saved import Progress
 from transformer.training.trainer import Trainer
 
 Loader = Callable[[str], Bundle]
@@ -46,7 +47,8 @@ def train(settings: Settings, out: str, load: Loader) -> Bundle:
         if hosts.is_first() and not (folder / folders.CURVE).exists():
             draw_curve(folder)
         if not (folder / folders.SCORES).exists():
-            _store_scores(folder, _test_scores(settings, folder, best))
+            config = plan.revise(settings, folders.read_record(folder))[0]
+            _store_scores(folder, _test_scores(config, best))
         return best
 
 
@@ -104,7 +106,7 @@ def _finished(settings: Settings, out: str, checkpoints: Checkpoints) -> Bundle 
     usage = dataclasses.replace(described.usage, decode=config.decode)
     best = Bundle(weights, config.model, described.tokenizer, usage)
     if amended != record:
-        scores = _test_scores(settings, folder, best)  # Bad test data must leave all as it was.
+        scores = _test_scores(config, best)  # Bad test data must leave all as it was.
         stored = dataclasses.replace(best, config=described.config)
         folders.write(folder, amended, stored, resuming=True)
         _store_scores(folder, scores)
@@ -114,10 +116,9 @@ def _finished(settings: Settings, out: str, checkpoints: Checkpoints) -> Bundle 
     return best
 
 
-def _test_scores(settings: Settings, folder: epath.Path, best: Bundle) -> Scores | None:
-    if not _has_test_data(settings, folder):
+def _test_scores(config: RunConfig, best: Bundle) -> Scores | None:
+    if not _has_test_data(config):
         return None
-    config = plan.revise(settings, folders.read(folder)[0])[0]
     return tasks.of_run(config).evaluate(best, Evaluation(config.data, config.decode))
 
 
@@ -131,25 +132,11 @@ def _store_scores(folder: epath.Path, scores: Scores | None) -> None:
     log.info(f"Test scores:\n{format_scores(scores)}")
 
 
-def _has_test_data(settings: Settings, folder: epath.Path) -> bool:
-    """Whether the run in `folder` has a test split to score."""
-    config = plan.revise(settings, folders.read(folder)[0])[0]
+def _has_test_data(config: RunConfig) -> bool:
     data = config.data
     if data.train is not None or data.test is not None:
         return data.test is not None
     return open_split(data, "test", tasks.of_run(config).fields) is not None
-
-
-def open_run(
-    folder: epath.Path, checkpoint: str = "best", config: ModelConfig | None = None
-) -> Bundle:
-    """A run's model, with its `best` or `last` weights. `config` replaces the stored one."""
-    if checkpoint not in ("best", "last"):
-        raise UserError(f"The checkpoint is best or last, not {checkpoint!r}.")
-    described = folders.read(folder)[1]
-    config = config or described.config
-    params = Checkpoints(folder).weights(config, sharding.make_mesh(), checkpoint == "best")[0]
-    return dataclasses.replace(described, params=params, config=config)
 
 
 @contextlib.contextmanager
@@ -158,7 +145,7 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if isinstance(error, UserError) or not costs.is_out_of_memory(error):
+        if isinstance(error, UserError) or not is_out_of_memory(error):
             raise
         raise UserError(
             "A device ran out of memory. These need less and give the same result: a higher "
