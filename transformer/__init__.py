@@ -5,7 +5,11 @@ no checkpoint, data or tokenizer library.
 """
 
 import importlib
+import time
 from typing import Any
+
+IMPORTED_AT = time.time()
+"""A source file that changed after this may not be the code that is running."""
 
 _HOMES = {
     "api": ["Model", "load", "train"],

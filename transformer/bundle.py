@@ -15,6 +15,7 @@ from transformer import models, sharding
 from transformer.config import EXECUTION_KEYS, DecodeConfig, ModelConfig, loading
 from transformer.data.tokenizers import Tokenizer, load_tokenizer
 from transformer.errors import UserError
+from transformer.executables import Executables
 from transformer.models.narrowing import narrow_weights
 from transformer.ops.precision import resolve
 from transformer.params import Params
@@ -118,9 +119,11 @@ class Bundle:
     def run(self, function: Any, batch: Any, *arguments: Any, **options: Any) -> Any:
         """Starts `function(params, config, batch, ...)` on all devices. See `sharding.fetch`."""
         placed = sharding.place(jax.tree.map(np.asarray, batch), self.mesh, "batch")
-        params, config = self.running
-        with jax.set_mesh(self.mesh):
-            return function(params, config, placed, *arguments, **options)
+        return self._executables.call(function, placed, *arguments, **options)
+
+    @functools.cached_property
+    def _executables(self) -> Executables:
+        return Executables(*self.running, self.mesh)
 
 
 def describe(

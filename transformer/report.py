@@ -1,5 +1,6 @@
 """Notices and progress. Both go to standard error, which leaves standard output to results."""
 
+import functools
 import logging
 import sys
 import time
@@ -22,6 +23,31 @@ log = logging.getLogger("transformer")
 log.addHandler(_StandardError())
 log.setLevel(logging.INFO)
 log.propagate = False
+_recordings: list[list[str]] = []
+
+
+def once(notice: str) -> None:
+    """Logs a notice the first time only. Code that is traced has to give its notices this way."""
+    for notices in _recordings:
+        if notice not in notices:
+            notices.append(notice)
+    _log_once(notice)
+
+
+@functools.cache
+def _log_once(notice: str) -> None:
+    log.info(notice)
+
+
+@contextmanager
+def recording() -> Iterator[list[str]]:
+    """Yields a list that gets what `once` is given, for a process that will not trace the code."""
+    notices: list[str] = []
+    _recordings.append(notices)
+    try:
+        yield notices
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not notices]
 
 
 @contextmanager

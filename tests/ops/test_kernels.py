@@ -87,7 +87,7 @@ def test_forcing_a_kernel_that_cannot_apply_is_an_error(monkeypatch, platform, o
 
 def test_the_choice_is_logged_once_with_its_reason(monkeypatch, capsys):
     monkeypatch.setattr(sharding, "platform", lambda: "gpu")
-    kernels._log_once.cache_clear()
+    kernels.report._log_once.cache_clear()
     for length in (2048, 2048, 4096):
         trace(length, jnp.float32)
     (line,) = capsys.readouterr().err.splitlines()

@@ -20,6 +20,7 @@ from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
 from transformer.models import losses
 from transformer.models.losses import Batch
+from transformer.params import Params
 from transformer.report import log
 
 Scores = dict[str, Any]
@@ -90,6 +91,10 @@ class Task:
     loss: Callable[..., tuple[jax.Array, jax.Array]] = losses.loss
     has_outputs: bool = True
     """Whether `evaluate` gives an output for each example to `Evaluation.keep`."""
+    compares: bool = False
+    """Whether `evaluate` tests the difference from `Evaluation.against`."""
+    recognises: Callable[[Bundle, DataConfig], bool] | None = None
+    """For a task that shares its models with another: whether these test files are of its kind."""
 
     def fits(self, config: ModelConfig) -> bool:
         """Whether a model is one of this task's."""
@@ -113,7 +118,7 @@ def in_order(split: Split, bundle: Bundle) -> Iterator[tuple[np.ndarray, Batch]]
 
 def total_loss(bundle: Bundle, split: Split, loss: Any = losses.loss) -> tuple[float, float]:
     """The unsmoothed loss in nats, summed over a whole split, and the number of its labels."""
-    parts = [bundle.run(_compile(loss), batch) for _, batch in in_order(split, bundle)]
+    parts = [bundle.run(_batch_loss, batch, loss=loss) for _, batch in in_order(split, bundle)]
     totals, weights = zip(*sharding.fetch(parts), strict=True)
     return math.fsum(totals), math.fsum(weights)
 
@@ -124,7 +129,9 @@ def mean_loss(bundle: Bundle, split: Split, loss: Any = losses.loss) -> float:
     return total / weight if weight else float("nan")
 
 
-_compile = functools.cache(jax.jit)
+@functools.partial(jax.jit, static_argnames="loss")
+def _batch_loss(params: Params, config: ModelConfig, batch: Batch, loss: Any) -> Any:
+    return loss(params, config, batch)
 
 
 def evaluation_examples(

@@ -3,14 +3,12 @@
 A kernel is a module, or any object, with `obstacle`, `drawback` and `run`.
 """
 
-import functools
 from typing import Any
 
-from transformer import sharding
+from transformer import report, sharding
 from transformer.errors import UserError, suggest
 from transformer.ops.kernels import blockwise, cudnn, splash
 from transformer.ops.kernels.request import Equation, Request
-from transformer.report import log
 
 __all__ = ["KERNELS", "Request", "check_name", "choose", "run"]
 
@@ -45,10 +43,5 @@ def run(name: str, request: Request, equation: Equation) -> Any:
     """Computes the request with the kernel that `choose` gives."""
     name, reason = choose(name, request)
     if name != "xla" or sharding.platform() != "cpu":
-        _log_once(f"Attention kernel: {name} ({reason}).")
+        report.once(f"Attention kernel: {name} ({reason}).")
     return equation(request) if name == "xla" else KERNELS[name].run(request, equation)
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    log.info(message)
