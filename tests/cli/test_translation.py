@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import select
 import subprocess
 import sys
@@ -113,6 +114,39 @@ def test_help_imports_no_jax():
     )
     assert "--dry-run" in shown.stdout
     assert shown.stdout.endswith("False\n")
+
+
+def in_a_process(run, line, **environment):
+    """The output of `translate`, and the modules that it loaded."""
+    code = "import sys, transformer.cli as c\ntry: c.main(sys.argv[1:])\n"
+    code += "finally: print(*sys.modules)"
+    arguments = [sys.executable, "-c", code, "translate", run]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | environment
+    shown = subprocess.check_output(
+        arguments, input=line, text=True, cwd=runs.ROOT, env=environment
+    )
+    *output, modules = shown.splitlines()
+    return output, set(modules.split())
+
+
+def test_translating_with_a_run_imports_nothing_that_trains_downloads_or_draws(run):
+    output, loaded = in_a_process(run, "\n")
+    assert output == [""]
+    assert "transformer.training.saved" in loaded
+    unused = {"orbax", "optax", "huggingface_hub", "safetensors", "tokenizers", "tensorboardX"}
+    unused |= {"matplotlib", "sacrebleu", "pyarrow", "PIL", "jinja2", "fsspec", "flax.nnx"}
+    unused |= {f"transformer.{name}" for name in ("hub", "viz", "training.run")}
+    assert not unused & loaded
+
+
+@pytest.mark.slow
+def test_a_second_process_translates_with_the_program_of_the_first(run, tmp_path):
+    line, cache = "The dog sees a cat.\n", {"TRANSFORMER_CACHE": str(tmp_path)}
+    first = in_a_process(run, line, **cache)[0]
+    kept = {path: path.stat().st_ino for path in tmp_path.glob("executables/*")}
+    assert in_a_process(run, line, **cache)[0] == first
+    assert first == command("translate", run, stdin=line.encode()).output.splitlines()
+    assert {path: path.stat().st_ino for path in tmp_path.glob("executables/*")} == kept != {}
 
 
 def test_a_mask_imports_no_checkpoints_data_or_tokenizers():

@@ -6,10 +6,9 @@ import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from transformer import hub, models, tasks
-from transformer.api.attention import attend
+from transformer import models, tasks
 from transformer.bundle import Bundle
 from transformer.config import DataConfig, DecodeConfig, loading
 from transformer.data.lines import one_line
@@ -24,7 +23,9 @@ from transformer.tasks.translation import search
 from transformer.training import folder as folders
 from transformer.training import hosts
 from transformer.training.metrics import read_metrics
-from transformer.viz import Attention
+
+if TYPE_CHECKING:
+    from transformer.viz import Attention
 
 FilePath = str | os.PathLike[str]
 
@@ -171,11 +172,9 @@ class Model(Bundle):
         )
         task = tasks.TASKS.get(run.task) if run else None
         task = task or tasks.of_model(self.config)
-        if data is not None and "chat" in self.commands:
-            task = tasks.TASKS[
-                "chat" if tasks.chat.holds_conversations(source) else "language_model"
-            ]
-        if against is not None and task is not tasks.TASKS["translation"]:
+        if data is not None:
+            task = tasks.of_files(self, source, task)
+        if against is not None and not task.compares:
             raise UserError("Only translators can be tested against each other.")
         if output is not None and not task.has_outputs:
             raise UserError("Only translators and classifiers have outputs to save. Drop --output.")
@@ -191,16 +190,20 @@ class Model(Bundle):
                 file.writelines(one_line(text) + "\n" for text in outputs)
         return scores
 
-    def attention(self, text: Any, target: str | None = None) -> Attention:
+    def attention(self, text: Any, target: str | None = None) -> "Attention":
         """What each layer and head attends to in one text, pair or picture. It displays itself.
 
         A translator follows `target`, or else its own translation.
         """
+        from transformer.api.attention import attend
+
         self.require("attention")
         return attend(self, text, target)
 
     def save(self, folder: FilePath) -> str:
         """Writes weights, config and tokenizer for `load`. Returns a sentence on the format."""
+        from transformer import hub
+
         return hub.export(self, folder)
 
     @property

@@ -1,6 +1,7 @@
 """Tasks turn examples into batches, and a model's outputs into answers and scores."""
 
-from transformer.config import ModelConfig, RunConfig
+from transformer.bundle import Bundle
+from transformer.config import DataConfig, ModelConfig, RunConfig
 from transformer.errors import UserError, look_up
 from transformer.tasks import chat, language_model, translation
 from transformer.tasks.base import Task
@@ -27,3 +28,11 @@ def of_model(config: ModelConfig) -> Task:
         if task.fits(config):
             return task
     raise UserError("This model has no head, so there is nothing to score. It can embed.")
+
+
+def of_files(bundle: Bundle, data: DataConfig, usual: Task) -> Task:
+    """The task to score these test files with, for a model whose task is `usual`."""
+    for task in TASKS.values():
+        if task.recognises and task.fits(bundle.config) and task.recognises(bundle, data):
+            return task
+    return of_model(bundle.config) if usual.recognises else usual

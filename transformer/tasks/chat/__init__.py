@@ -89,10 +89,12 @@ def evaluate(bundle: Bundle, options: Evaluation) -> Scores:
     return {"data": name, "conversations": len(keep)} | scores
 
 
-def holds_conversations(data: DataConfig) -> bool:
-    """Whether the test files have a column of messages."""
+def _can_score(bundle: Bundle, data: DataConfig) -> bool:
+    """Whether the model has a template, and the test files have a column of messages."""
     try:
-        return open_split(data, "test", FIELDS) is not None
+        return (
+            bool(bundle.vocabulary.chat_template) and open_split(data, "test", FIELDS) is not None
+        )
     except UserError:
         return False
 
@@ -116,4 +118,4 @@ def _new_tokenizer(config: RunConfig, train: Texts) -> Tokenizer:
     return fit_tokenizer(config.tokenizer, train, FIELDS, read=said)
 
 
-TASK = Task(("decoder",), FIELDS, prepare, evaluate, has_outputs=False)
+TASK = Task(("decoder",), FIELDS, prepare, evaluate, has_outputs=False, recognises=_can_score)

@@ -134,4 +134,11 @@ def _loss(
     return mean_loss(bundle, as_split(rows, tokenizer.start_id))
 
 
-TASK = Task(("encoder_decoder", "recurrent"), FIELDS, prepare, evaluate, scores=("bleu", "chrf"))
+TASK = Task(
+    ("encoder_decoder", "recurrent"),
+    FIELDS,
+    prepare,
+    evaluate,
+    scores=("bleu", "chrf"),
+    compares=True,
+)
