@@ -192,3 +192,12 @@ def test_a_run_in_a_mock_bucket_resumes_past_an_unmarked_checkpoint(bucket, unbr
     assert not (bucket / "run" / folders.LOCK).exists()
     assert fsspec.config.conf["gcs"] == {"use_listings_cache": False}
     runs.assert_same_run(bucket / "run", unbroken)
+
+
+def test_writing_events_imports_no_pytorch_and_leaves_it_importable(tmp_path):
+    (tmp_path / "torch.py").write_text("Tensor = print('imported')")
+    code = "from transformer.training import metrics; metrics._event(step=1); print('written')\n"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    arguments = [sys.executable, "-c", code + "import torch"]
+    shown = subprocess.check_output(arguments, text=True, cwd=runs.ROOT, env=environment)
+    assert shown.split() == ["written", "imported"]

@@ -1,7 +1,9 @@
 """Settings of the whole process, which a command may make and a library must not."""
 
+import atexit
 import ctypes
 import functools
+import gc
 import os
 import platform
 import threading
@@ -19,8 +21,11 @@ _REFILL_SECONDS = 1.0
 def prepare() -> None:
     """Call before JAX is imported. What the user has set in the environment stands."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Imports and tracing make many objects and little garbage. At the exit, none is worth finding.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
     # On a GPU, XLA would otherwise time dozens of its own kernels for each product of each shape.
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_gpu_enable_triton_gemm" not in flags:

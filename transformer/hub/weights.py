@@ -96,15 +96,18 @@ def read_params(
     """Float32 parameters in their shards. Names and shapes are checked before any is read."""
     leaves = flatten(specs)
     _check(tensors, links, leaves)
-    placed = {}
+    placed: dict[str, Any] = {}
+    sent: list[Any] = []
     # The largest go first, so that their passing copies are gone before memory is at its fullest.
     for name in sorted(links, key=lambda name: -math.prod(tensors[name].shape)):
         link = links[name]
-        parts = np.split(link.layout.ours(tensors[name].read()), len(link.paths), axis=-1)
-        for path in link.paths:
-            part = np.ascontiguousarray(parts.pop(0), np.float32)
-            placed[path] = jax.block_until_ready(sharding.place(part, mesh, *leaves[path].axes))
-            del part
+        # It stays a view: XLA transposes several times faster than NumPy, while the next is read.
+        whole = link.layout.ours(tensors[name].read().astype(np.float32, copy=False))
+        parts = zip(link.paths, np.split(whole, len(link.paths), axis=-1), strict=True)
+        jax.block_until_ready(sent)
+        sent = [sharding.place(part, mesh, *leaves[path].axes) for path, part in parts]
+        placed.update(zip(link.paths, sent, strict=True))
+        del whole, parts
     return unflatten_dict(placed, sep="/")
 
 

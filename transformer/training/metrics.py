@@ -1,10 +1,12 @@
 """`metrics.jsonl`, TensorBoard events and the loss curve."""
 
 import contextlib
+import importlib
 import io
 import json
 import math
 import struct
+import sys
 import time
 from typing import Any
 
@@ -85,12 +87,24 @@ def _json(line: dict[str, Any]) -> bytes:
 
 def _event(**fields: Any) -> bytes:
     """One TFRecord. tensorboardX's own writer is a thread, whose death on a full disk hangs us."""
+    _import_tensorboard()
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
     event = Event(wall_time=time.time(), **fields).SerializeToString()
     size = struct.pack("<Q", len(event))
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, event))
+
+
+def _import_tensorboard() -> None:
+    """Where PyTorch is installed, tensorboardX would import it: a second, for nothing of ours."""
+    modules: dict[str, Any] = sys.modules
+    if not {"torch", "tensorboardX"} & modules.keys():
+        modules["torch"] = None
+        try:
+            importlib.import_module("tensorboardX")
+        finally:
+            del modules["torch"]
 
 
 def draw_curve(folder: epath.Path) -> None:
