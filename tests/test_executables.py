@@ -65,11 +65,12 @@ def weight(params, name):
     return params["decoder"]["layers"]["0"]["mlp_norm"][name][0]
 
 
-def afresh(probe, x=ROWS, config=CONFIG, devices=2, **options):
+def afresh(probe, x=ROWS, config=CONFIG, devices=2, forget=True, **options):
     """The result in what is as good as a new process, and whether the function was traced."""
     executables._programs.clear()
     report._log_once.cache_clear()
-    probe.function.clear_cache()
+    if forget:
+        probe.function.clear_cache()
     probe.traces = 0
     mesh = sharding.make_mesh(devices=jax.devices()[-devices:])
     result = Bundle(sharding.place(WEIGHTS, mesh), config).run(probe.function, x, **options)
@@ -173,7 +174,8 @@ def test_a_folder_that_cannot_be_made_is_done_without(probe):
 def test_a_program_that_jaxs_cache_holds_is_kept_with_its_machine_code(probe):
     with mock.patch.object(executables, "_is_on", lambda: False):
         afresh(probe)
-    assert afresh(probe)
+        afresh(probe)
+    assert afresh(probe, forget=False)
     assert not afresh(probe)
 
 
@@ -194,6 +196,13 @@ def test_a_kept_program_consumes_a_donated_state(probe):
         bundle.run(probe.function, ROWS, state)
         assert state.is_deleted()
     assert probe.compilations.call_count == 1
+
+
+def test_a_state_has_a_program_for_each_layout_and_not_for_each_spelling(probe):
+    bundle = Bundle(WEIGHTS, CONFIG)
+    for axes, programs in ((), 1), ((None,), 1), (("batch",), 2):
+        bundle.run(probe.function, ROWS, sharding.place(ROWS, bundle.mesh, *axes))
+        assert probe.compilations.call_count == programs
 
 
 def test_only_entries_long_unused_are_removed(probe):

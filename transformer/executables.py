@@ -36,8 +36,6 @@ from transformer.params import Params
 
 UNUSED_DAYS = 30
 PACKAGE = Path(transformer.__file__).parent
-_PLAIN = jax.core.ShapedArray, np.dtype, np.number
-"""Types whose `repr` leaves nothing out."""
 
 Program = Callable[..., Any]
 _programs: dict[Any, Program] = {}
@@ -105,7 +103,15 @@ def _is_ours(x: Any) -> bool:
 
 def _signature(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves)
+    kinds = ((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, leaves))
+    return structure, tuple(kinds), tuple(map(_placement, leaves))
+
+
+def _placement(x: Any) -> Any:
+    """The same for a whole copy on each device, however its sharding is spelt."""
+    placed = getattr(x, "sharding", None)
+    is_copied = isinstance(placed, NamedSharding) and placed.is_fully_replicated
+    return (placed.mesh, placed.memory_kind) if placed and is_copied else placed
 
 
 def _kept(function: Any, key: str | None, given: Any, options: Any, mesh: Mesh) -> Program | None:
@@ -121,6 +127,8 @@ def _kept(function: Any, key: str | None, given: Any, options: Any, mesh: Mesh) 
             report.once(notice)
         return _load(old, mesh)
 
+    # What JAX holds in memory may have come from its cache, or have run, and cannot be kept then.
+    function.clear_cache()
     with report.recording() as notices:
         lowered = function.lower(*given, **options)
     if lowered.in_tree != jax.tree.structure((given, {})):
@@ -193,7 +201,9 @@ def _describe(x: Any) -> Any:
         return repr(x), _describe(x.mesh)
     if isinstance(x, jax.sharding.Sharding) and x.num_devices == 1:
         return "device", repr(x)
-    if isinstance(x, _PLAIN) or any(x is kind for kind in (dict, tuple, list, types.NoneType)):
+    if isinstance(x, np.dtype | np.number) or any(
+        x is kind for kind in (dict, tuple, list, types.NoneType)
+    ):
         return "value", repr(x)
     if isinstance(x, types.ModuleType) and x.__name__.startswith("transformer."):
         return "module", x.__name__
