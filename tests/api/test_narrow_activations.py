@@ -1,13 +1,15 @@
-"""On an accelerator activations are bfloat16. No result is, and each is close to the exact one."""
+"""Activations in bfloat16, and weights in that or int8. Each result is close to the exact one."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from tests import runs, tiny
+import transformer
+from tests import own_attention, runs, tiny
 from tests.tasks.encoders import untrained
 from transformer import Model, sharding
 from transformer.layers import stack
@@ -59,6 +61,43 @@ def test_results_are_ordinary_floats_near_those_of_float32(name, monkeypatch):
         assert activation_type(model.running[1].precision) == jnp.bfloat16
     assert found.dtype in (np.float32, np.float64)
     np.testing.assert_allclose(found, expected, atol=0.05)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_int8_weights_serve_every_use_and_stay_near_float32(name):
+    changes, use = USES[name]
+    exact = untrained.model(**changes)
+    tokenizer = None if "image_size" in changes else untrained.tokenizer()
+    config = dataclasses.replace(exact.config, precision="int8")
+    with runs.on_devices(1):
+        model = Model(exact.params, config, tokenizer)
+        found, expected = use(model), use(Model(exact.params, exact.config, tokenizer))
+    np.testing.assert_allclose(found, expected, atol=0.05)
+    assert jnp.dtype("int8") in {leaf.dtype for leaf in jax.tree.leaves(model.running[0])}
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_narrow_weights_give_one_result_on_any_mesh_and_export_whole(precision, tmp_path):
+    exact = untrained.model("none")
+    config, texts = dataclasses.replace(exact.config, precision=precision), ["the cat", "a"]
+    with runs.on_devices(1):
+        expected = Model(exact.params, config, exact.tokenizer).embed(texts)
+    mesh = sharding.make_mesh(fsdp=2, tensor=2)
+    placed = jax.device_put(exact.params, sharding.shardings(mesh, transformer.spec(config)))
+    model = Model(placed, config, exact.tokenizer)
+    np.testing.assert_allclose(model.embed(texts), expected, atol=1e-4)
+    model.save(tmp_path / "export")
+    tiny.assert_close(transformer.load(tmp_path / "export").params, exact.params, 0)
+
+
+def test_int8_cannot_be_trained_and_leaves_a_users_own_weights_alone():
+    config = tiny.config(precision="int8", encoder_attention=own_attention.LearnedBias())
+    params = tiny.params(config)
+    layer = transformer.narrow_weights(params, config)["encoder"]["layers"]["0"]["attention"]
+    assert layer["query"]["weight"].values.dtype == jnp.int8
+    tiny.assert_close(layer["own"], params["encoder"]["layers"]["0"]["attention"]["own"], 0)
+    with pytest.raises(transformer.UserError, match="int8 is for inference"):
+        transformer.train_state(params, config, optax.sgd(1))
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -117,10 +117,19 @@ def test_an_output_that_opens_with_a_blank_goes_on_with_a_word():
 @pytest.mark.parametrize("vocab", [5, 64, 1000])
 def test_the_search_by_blocks_equals_a_full_sort(vocab):
     logits, offsets = tiny.normal(0, 4, 3, vocab), tiny.normal(1, 4, 3)
-    found = jax.jit(beam._best_extensions, static_argnums=2)(logits, offsets, 6)
-    totals = (logits + offsets[..., None]).reshape(4, -1)
-    order = np.argsort(-totals)[:, :6]
-    tiny.assert_close(found, (np.take_along_axis(totals, order, 1), *np.divmod(order, vocab)))
+    banned, blank = (2, vocab - 2), (3, vocab // 2 + 2)
+    rules = beam.Rules(START, END, beams=3, banned_ids=banned, blank_ids=blank)
+    logits[..., [END, *banned, *blank]] += 3
+    state = beam.begin(None, np.full(4, LENGTH), LENGTH, rules)._replace(
+        log_probabilities=offsets, time=np.arange(4), last=np.tile([1, 3, 1], (4, 1))
+    )
+    found = jax.jit(beam._best_extensions, static_argnums=(2, 3))(logits, state, rules, 6)
+    totals = np.array(jax.nn.log_softmax(logits)) + offsets[..., None]
+    totals[..., banned] = totals[0, :, END] = totals[1, 1, [END, *blank]] = -np.inf
+    order = np.argsort(-totals.reshape(4, -1))[:, :6]
+    best = np.take_along_axis(totals.reshape(4, -1), order, 1)
+    tiny.assert_close(found[:3], (best, *np.divmod(order, vocab)))
+    np.testing.assert_allclose(found[3], totals[..., END], atol=1e-5)
 
 
 @jax.jit

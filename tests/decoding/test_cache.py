@@ -64,6 +64,20 @@ def test_reordered_beams_equal_full_passes_over_their_histories(variant, seed):
         state, history = REORDER(state, parents), history[np.arange(rows)[:, None], parents]
 
 
+def test_beams_that_share_a_past_run_on_in_the_slots_of_those_that_died():
+    config, steps = tiny.config(positions="rotary"), 7
+    params, source, tokens = tiny.params(config), tiny.tokens(0, 1, 4), tiny.tokens(1, steps, 1, 3)
+    roomy, tight = (START(params, config, source, None, length, 3) for length in (steps, 3))
+    for time in range(steps):
+        assert encoder_decoder.length_needed(tight).tolist() == [-(-(time + 3) // 3)]
+        expected, roomy = STEP(params, config, roomy, tokens[time])
+        logits, tight = STEP(params, config, tight, tokens[time])
+        tiny.assert_close(logits, expected)
+        roomy, tight = (REORDER(state, np.zeros((1, 3), int)) for state in (roomy, tight))
+    assert encoder_decoder.length_needed(tight).tolist() == [4]
+    assert np.isnan(STEP(params, config, tight, tokens[0])[0]).all(2).tolist() == [[0, 0, 1]]
+
+
 def test_an_exact_fit_works_and_a_full_cache_is_never_overwritten():
     config = tiny.config(family="decoder")
     params, tokens, step = tiny.params(config), tiny.tokens(0, 1, 16), jax.jit(decoder.step)

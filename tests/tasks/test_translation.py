@@ -158,6 +158,21 @@ def test_a_larger_corpus_gets_a_larger_model_and_fewer_epochs():
 
 
 @pytest.mark.parametrize(
+    ("name", "changes", "wanted"),
+    [
+        ("translate", {}, 1.5),
+        ("translate", {"model.dropout": 0}, 0),
+        ("translate", {"model.family": "recurrent"}, 0),
+        ("wmt14_base", {"data.dataset": None, "data.source": "source", "data.target": "target"}, 0),
+    ],
+)
+def test_a_small_corpus_gets_the_consistency_loss_where_it_helps(name, changes, wanted, tmp_path):
+    changes = changes | runs.write_corpus(tmp_path) | {"tokenizer.kind": "character"}
+    assert plan.begin(loading.read_settings(name, changes), None).config.train.consistency == wanted
+    assert "consistency" not in recipe.suited(130_000_000, 64, consistent=True)["train"]
+
+
+@pytest.mark.parametrize(
     ("name", "least", "most"),
     [("multi30k", 2e6, 3e6), ("wmt14_base", 62.4e6, 67.6e6), ("wmt14_big", 204.5e6, 221.5e6)],
 )

@@ -26,7 +26,7 @@ Labels = dict[str, tuple[list[str], list[str]]]
 
 
 def attend(bundle: Bundle, given: Any, target: str | None = None) -> Attention:
-    """Every map of the model on one input, computed in float32."""
+    """Every map of the model on one input, in float32 unless its weights are narrower."""
     config = bundle.config
     if hasattr(models.family(config), "reorder"):
         return Attention(_maps(bundle, *_translation(bundle, _text(given), target)))

@@ -22,13 +22,14 @@ def attention(
         str | None, Option(help="A translation to follow, instead of the model's own.")
     ] = None,
     checkpoint: options.Checkpoint = "best",
+    precision: options.Precision = "auto",
 ) -> None:
     """Show what a model attends to, as a page that works offline or as a figure."""
     if layers is not None and not re.fullmatch(r"\d{1,9}(, *\d{1,9})*", layers):
         raise UserError(f"--layers takes numbers and commas, such as 0,5, not {layers!r}.")
     if Path(output).suffix.lower() not in (".html", ".png"):
         raise UserError(f"End the name of --output in .html or .png, unlike {output}.")
-    opened = options.open_model(model, "attention", checkpoint)
+    opened = options.open_model(model, "attention", checkpoint, precision)
     from transformer.training import hosts
 
     chosen = None if layers is None else [int(number) for number in layers.split(",")]

@@ -39,14 +39,16 @@ def work_through(
         left = waiting._replace(number=number, finished=finished, open=is_open)
         return copy(active, free, waiting, due), left
 
-    def refill(*pair: Search) -> Any:
+    def refill(active: Search, waiting: Search) -> tuple[Search, Search]:
+        pair = active, waiting
         return jax.lax.while_loop(lambda x: ~x[0].open.all() & x[1].open.any(), swap, pair)
 
-    return jax.lax.while_loop(
-        lambda x: can_go_on(x[0]) & (x[2] < steps),
-        lambda x: (*refill(advance(x[0]), x[1]), x[2] + 1),
-        (*refill(active, waiting), 0),
-    )[:2]
+    def proceed(carried: Any) -> Any:
+        (active, waiting), done = carried
+        return refill(advance(active), waiting), done + 1
+
+    first = refill(active, waiting), 0
+    return jax.lax.while_loop(lambda x: can_go_on(x[0][0]) & (x[1] < steps), proceed, first)[0]
 
 
 def fitted(x: Array, shape: tuple[int, ...]) -> Array:

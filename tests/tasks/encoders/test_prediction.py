@@ -17,7 +17,7 @@ from transformer import Model, UserError, api, cli
 from transformer.cli import process
 from transformer.data.tokenizers import PretrainedTokenizer
 from transformer.tasks.base import format_scores
-from transformer.tasks.encoders import labels
+from transformer.tasks.encoders import inputs, labels
 from transformer.tasks.encoders.inputs import image_inputs, text_inputs
 
 TEXTS = ["cat", "the cat sat on", "a", "dog ran", "zzz", "q"]
@@ -54,6 +54,24 @@ def test_labels_come_ranked_and_in_the_order_of_the_inputs():
         assert [label for label, _ in ranking] == [LABELS[n] for n in np.argsort(-chances)]
         tiny.assert_close(np.array([p for _, p in ranking]), np.sort(chances)[::-1])
     assert model.predict(TEXTS[1]) == [(found[1][0].label, pytest.approx(found[1][0][1], 1e-4))]
+
+
+@pytest.mark.parametrize(
+    ("head", "pooling"), [("classifier", "first"), ("masked_words", "mean"), ("none", "max")]
+)
+def test_texts_that_share_rows_give_what_each_gives_alone(head, pooling, monkeypatch):
+    monkeypatch.setattr(inputs, "tokens_at_once", lambda _: 64)
+    monkeypatch.setattr(inputs, "PACKED_LENGTH", 16)
+    model = untrained.model(head, pooling=pooling, max_length=32, positions="learned")
+    texts = [*TEXTS, ("a", "cat"), "", "the cat sat on the mat", ("dog", "q")] * 3
+    batches = list(inputs.packed_batches(model, inputs.encode_texts(model, texts)))
+    assert ["places" in batch for _, batch in batches][:2] == [False, True]
+    expected = alone(model, texts)
+    tiny.assert_close(model.embed(texts), expected.pooled)
+    if head == "classifier":
+        found = [(n, best.probability) for n, x in enumerate(model.predict(texts)) for best in x]
+        rows, chances = map(np.array, zip(*found, strict=True))
+        tiny.assert_close(chances, jax.nn.softmax(expected.logits).max(1)[rows])
 
 
 def test_vectors_are_the_models_own_pooling():

@@ -9,15 +9,16 @@ import numpy as np
 from transformer.bundle import Bundle, ImageProcessing
 from transformer.config import ModelConfig
 from transformer.data.images import Picture, read_pixels
-from transformer.data.packing import Side, pad
+from transformer.data.packing import Ragged, Side, pack, pad
 from transformer.data.tokenizers import CharacterTokenizer, Tokenizer
 from transformer.errors import UserError
 from transformer.models.losses import Batch
 from transformer.report import log
 from transformer.tasks.base import as_texts, tokens_at_once
-from transformer.tasks.buckets import by_length, round_up
+from transformer.tasks.buckets import by_length, padded_length, round_up
 
 MASK = "[MASK]"
+PACKED_LENGTH = 64
 Text = str | Sequence[str]
 """One text, or a pair."""
 
@@ -94,6 +95,37 @@ def text_batches(bundle: Bundle, encoded: Sequence[Encoded]) -> Iterator[tuple[l
     """Batches of similar lengths, in few shapes: the index of each row's text, and the inputs."""
     for indices, side in by_length(bundle, [each.ids for each in encoded]):
         yield indices, _as_inputs(bundle.config, side, [encoded[index] for index in indices])
+
+
+def packed_batches(bundle: Bundle, encoded: Sequence[Encoded]) -> Iterator[tuple[Any, Batch]]:
+    """`text_batches`, but short texts share rows once they fill a batch.
+
+    Then the indices are `[rows, places]`, with -1 for none, and `places` says where each starts.
+    """
+    length = min(padded_length(bundle, PACKED_LENGTH), bundle.config.max_length)
+    texts = Ragged.from_lists([each.ids for each in encoded])
+    is_short = texts.lengths <= length
+    count = round_up(tokens_at_once(bundle) // length // 4 + 1, bundle.row_multiple)
+    is_short &= texts.lengths[is_short].sum() >= count * length
+    long = np.flatnonzero(~is_short)
+    for indices, batch in text_batches(bundle, [encoded[index] for index in long]):
+        yield long[indices], batch
+    if not is_short.any():
+        return
+    rows = pack([texts], length, np.flatnonzero(is_short))
+    first_sizes = np.array([each.first_size for each in encoded])
+    segments = np.arange(1, round_up(rows.most_segments, 8) + 1)
+    for first in range(0, len(rows), count):
+        chosen = np.arange(first, first + count)
+        chosen[chosen >= len(rows)] = -1
+        [side], indices = rows.take(chosen), rows.example_indices(chosen)
+        places = (side.segment_ids[:, None, :] == segments[None, :, None]).argmax(2)
+        batch = side._asdict() | {"places": places.astype(np.int32)}
+        if bundle.config.token_types > 1:
+            seconds = places[:, : indices.shape[1]] + first_sizes[indices]
+            second = np.take_along_axis(seconds, side.segment_ids - 1, axis=1)
+            batch["token_types"] = (np.arange(length) >= second).astype(np.int32)
+        yield indices, batch
 
 
 def image_batches(

@@ -1,6 +1,7 @@
 """Labels, words for masks, and vectors."""
 
 import collections
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +25,8 @@ USUAL_WORDS = 5
 AHEAD = 4
 """Batches that are started before the first is fetched, so that the devices need not wait."""
 
-Batches = Iterable[tuple[list[int], Batch]]
+Batches = Iterable[tuple[Any, Batch]]
+"""Which input each row holds, or each place of a packed row, and the arguments of `apply`."""
 
 
 class Prediction(NamedTuple):
@@ -90,7 +92,7 @@ def _batches(bundle: Bundle, items: Sequence[Any], truncate: bool, first: int) -
     if bundle.config.family == "vision":
         return inputs.image_batches(bundle, items, first)
     encoded = inputs.encode_texts(bundle, items, truncate=truncate, first=first)
-    return inputs.text_batches(bundle, encoded)
+    return inputs.packed_batches(bundle, encoded)
 
 
 def _fill_masks(
@@ -125,11 +127,14 @@ def _fill_masks(
 
 def _run(bundle: Bundle, function: Callable[..., Any], batches: Batches) -> Iterator[Any]:
     """Each input's index, with its row of the function's result."""
-    started: collections.deque[tuple[list[int], Any]] = collections.deque()
+    started: collections.deque[tuple[Any, Any]] = collections.deque()
 
     def finish() -> Iterator[Any]:
         indices, pending = started.popleft()
         result = sharding.fetch(pending)
+        if np.ndim(indices) == 2:
+            is_text = indices >= 0
+            indices, result = indices[is_text], result[:, : is_text.shape[1]][is_text]
         rows = result if isinstance(result, np.ndarray) else zip(*result, strict=True)
         return zip(indices, rows, strict=False)
 
@@ -143,7 +148,9 @@ def _run(bundle: Bundle, function: Callable[..., Any], batches: Batches) -> Iter
 
 @jax.jit
 def _pool(params: Params, config: ModelConfig, batch: Batch) -> Any:
-    return models.apply(params, config, **batch).pooled
+    # Without a head, `places` are where texts start, and never masked words.
+    headless = dataclasses.replace(config, head="none")
+    return models.apply(params, headless, **batch).pooled
 
 
 @functools.partial(jax.jit, static_argnames="top")
