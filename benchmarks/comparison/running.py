@@ -221,5 +221,7 @@ def _environment() -> dict[str, str]:
     return dict(os.environ) | absolute | {"PYTHONPATH": search, "JAX_PLATFORMS": "cpu"}
 
 
-def _compiled() -> set[Path]:
-    return set(Path(_environment()["JAX_COMPILATION_CACHE_DIR"]).glob("*"))
+def _compiled() -> set[tuple[Path, int]]:
+    """The entries of both caches. One that is written again has another inode."""
+    folders = Path(_environment()["JAX_COMPILATION_CACHE_DIR"]), cache_dir() / "executables"
+    return {(path, path.stat().st_ino) for folder in folders for path in folder.glob("*")}

@@ -30,7 +30,8 @@ def write_for_peer(trainer: Trainer, path: Path) -> None:
 
 
 def _batches(split: Split, batch_size: int) -> list[list[np.ndarray]]:
-    indices = np.arange(min(split.rows, MOST_ROWS))
+    # From all over the split, since packing puts the longest examples first.
+    indices = np.random.default_rng(0).permutation(split.rows)[:MOST_ROWS]
     batch = split.take(indices, indices.astype(np.uint64))
     examples = sorted(examples_of(batch), key=lambda example: [x.size for x in example])
     labels = np.cumsum([np.sum(example[-1] != IGNORED) for example in examples])

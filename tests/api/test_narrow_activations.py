@@ -87,7 +87,10 @@ def test_narrow_weights_give_one_result_on_any_mesh_and_export_whole(precision, 
     model = Model(placed, config, exact.tokenizer)
     np.testing.assert_allclose(model.embed(texts), expected, atol=1e-4)
     model.save(tmp_path / "export")
-    tiny.assert_close(transformer.load(tmp_path / "export").params, exact.params, 0)
+    loaded = transformer.load(tmp_path / "export", precision=precision)
+    tiny.assert_close(loaded.params, exact.params, 0)
+    assert {type(leaf) for leaf in jax.tree.leaves(loaded.params)} == {np.ndarray}
+    np.testing.assert_allclose(loaded.embed(texts), expected, atol=1e-4)
 
 
 def test_int8_cannot_be_trained_and_leaves_a_users_own_weights_alone():

@@ -13,6 +13,7 @@ Natural = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Rate = Annotated[float, Meta(ge=0, lt=1)]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
+NARROW = ("bfloat16", "int8")
 
 NameOrObject = Any
 """A name in one of the package's tables, or the user's own hashable object."""

@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from transformer import models, sharding
 from transformer.bundle import DESCRIPTION, Bundle, Usage, read_description
 from transformer.config import DecodeConfig, ModelConfig, loading
+from transformer.config.model import NARROW
 from transformer.data.tokenizers import Tokenizer
 from transformer.errors import UserError
 from transformer.hub import configs, images, sentences, vocabulary, weights
@@ -39,12 +40,15 @@ def load(
     """The model in an export or a Hugging Face folder, or at a Hub `id` or `id@revision`.
 
     Its weights are float32, in their shards on `mesh`, which is data parallel if left out.
-    `changes` replace fields of its config.
+    `changes` replace fields of its config. If they ask for narrower weights, which are all that
+    the devices will need, the float32 ones stay on the host.
     """
+    is_narrow = changes.get("precision") in NARROW
+    mesh = mesh or (None if is_narrow else sharding.make_mesh())
     try:
         source = open_source(os.fspath(name), revision)
         read = _read_ours if (source.folder / DESCRIPTION).is_file() else _read_theirs
-        bundle = read(source, mesh or sharding.make_mesh(), changes)
+        bundle = read(source, mesh, changes)
     except UserError as error:
         raise UserError(f"Cannot load {name}. {error}") from error
     except OSError as error:
@@ -57,7 +61,7 @@ def load(
     return bundle
 
 
-def _read_ours(source: Source, mesh: Mesh, changes: dict[str, Any]) -> Bundle:
+def _read_ours(source: Source, mesh: Mesh | None, changes: dict[str, Any]) -> Bundle:
     config, tokenizer, usage = read_description(source.folder)
     config = dataclasses.replace(config, **changes)
     specs = models.spec(config)
@@ -66,7 +70,7 @@ def _read_ours(source: Source, mesh: Mesh, changes: dict[str, Any]) -> Bundle:
     return Bundle(params, config, tokenizer, usage)
 
 
-def _read_theirs(source: Source, mesh: Mesh, changes: dict[str, Any]) -> Bundle:
+def _read_theirs(source: Source, mesh: Mesh | None, changes: dict[str, Any]) -> Bundle:
     if not (settings := source.json(CONFIG)):
         raise UserError(
             f"It holds neither {CONFIG} nor {DESCRIPTION}. Give a run folder, an export, or a "

@@ -91,9 +91,9 @@ def open_tensors(paths: Iterable[Path]) -> Iterator[dict[str, Tensor]]:
 
 
 def read_params(
-    tensors: Mapping[str, Tensor], links: Mapping[str, Link], specs: Specs, mesh: Mesh
+    tensors: Mapping[str, Tensor], links: Mapping[str, Link], specs: Specs, mesh: Mesh | None
 ) -> Params:
-    """Float32 parameters in their shards. Names and shapes are checked before any is read."""
+    """Float32 parameters in their shards, or on the host. Names and shapes are checked first."""
     leaves = flatten(specs)
     _check(tensors, links, leaves)
     placed: dict[str, Any] = {}
@@ -105,7 +105,7 @@ def read_params(
         whole = link.layout.ours(tensors[name].read().astype(np.float32, copy=False))
         parts = zip(link.paths, np.split(whole, len(link.paths), axis=-1), strict=True)
         jax.block_until_ready(sent)
-        sent = [sharding.place(part, mesh, *leaves[path].axes) for path, part in parts]
+        sent = [sharding.place(x, mesh, *leaves[path].axes) if mesh else x for path, x in parts]
         placed.update(zip(link.paths, sent, strict=True))
         del whole, parts
     return unflatten_dict(placed, sep="/")
@@ -120,7 +120,11 @@ def write_params(
     for name, link in links.items():
         parts = [leaves[part] for part in link.paths]
         whole = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
-        tensors[name] = np.ascontiguousarray(link.layout.stored(whole), np.float32)
+        stored = link.layout.stored(whole)
+        # XLA transposes several times faster than NumPy.
+        is_slow = not stored.flags.c_contiguous and sharding.platform() == "cpu"
+        tensors[name] = jax.device_put(stored, jax.local_devices()[0]) if is_slow else stored
+    tensors = {name: np.ascontiguousarray(x, np.float32) for name, x in tensors.items()}
     save_file(tensors, path, metadata)
 
 

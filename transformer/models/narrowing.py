@@ -6,6 +6,7 @@ import jax
 
 from transformer import models
 from transformer.config import ModelConfig
+from transformer.config.model import NARROW
 from transformer.errors import UserError
 from transformer.ops.narrow import narrow
 from transformer.params import Params, Spec
@@ -25,7 +26,7 @@ def narrow_weights(params: Params, config: ModelConfig, shardings: Any = None) -
     is_ours = getattr(models.family(config), "__package__", None) == __package__
     if config.precision == "int8" and not is_ours:
         raise UserError("int8 is for the built-in families, and this model's is your own.")
-    if config.precision not in ("bfloat16", "int8") or not is_ours:
+    if config.precision not in NARROW or not is_ours:
         return jax.device_put(params, shardings)
 
     def convert(path: Any, spec: Spec, weight: Any, sharding: Any) -> Any:

@@ -45,18 +45,24 @@ def narrow(
     weight: jax.Array, precision: str, transposed: bool = False, vocabulary: bool = False
 ) -> Narrow:
     """Rounds an `[inputs, outputs]` weight, or a `transposed` one such as an embedding table."""
-    rows = (weight if transposed else weight.T).astype(jnp.float32)
+    weight, across = weight.astype(jnp.float32), int(transposed)
     if precision == "bfloat16":
-        return Narrow(rows.astype(jnp.bfloat16))
+        return Narrow((weight if transposed else weight.T).astype(jnp.bfloat16))
     center = spread = None
     if vocabulary:
         # A few of a model's last features are hundreds of times the rest, and meet columns that
         # hardly vary. Rounded as they are, they would drown the other features.
-        center, spread = rows.mean(0), rows.std(0)
-        rows = (rows - center[None]) * _reciprocal(spread)[None]
-    scales = jnp.abs(rows).max(1) / 127
-    values = jnp.round(rows * _reciprocal(scales)[:, None]).astype(jnp.int8)
-    return Narrow(values, scales, values.sum(1, dtype=jnp.int32) * scales, center, spread)
+        center, spread = (
+            weight.mean(1 - across, keepdims=True),
+            weight.std(1 - across, keepdims=True),
+        )
+        weight = (weight - center) * _reciprocal(spread)
+        center, spread = center.ravel(), spread.ravel()
+    scales = jnp.abs(weight).max(across, keepdims=True) / 127
+    levels = jnp.round(weight * _reciprocal(scales))
+    values, scales = levels.astype(jnp.int8), scales.ravel()
+    sums = levels.sum(across) * scales
+    return Narrow(values if transposed else values.T, scales, sums, center, spread)
 
 
 def product(x: jax.Array, weight: Narrow) -> jax.Array:

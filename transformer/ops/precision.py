@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from transformer import sharding
-from transformer.config.model import Precision
+from transformer.config.model import NARROW, Precision
 from transformer.errors import UserError
 from transformer.ops import narrow
 
@@ -36,7 +36,7 @@ def has_bfloat16() -> bool:
 
 def activation_type(precision: str) -> Any:
     """The type of values between products. CPUs have bfloat16 products, but little else."""
-    is_narrow = precision in ("bfloat16", "int8") and sharding.platform() != "cpu"
+    is_narrow = precision in NARROW and sharding.platform() != "cpu"
     return jnp.bfloat16 if is_narrow else jnp.float32
 
 

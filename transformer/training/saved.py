@@ -23,6 +23,7 @@ from jax.sharding import Mesh
 from transformer import models, sharding
 from transformer.bundle import Bundle
 from transformer.config import ModelConfig
+from transformer.config.model import NARROW
 from transformer.errors import UserError, is_out_of_memory
 from transformer.params import Params
 from transformer.report import log
@@ -142,6 +143,8 @@ def open_run(folder: epath.Path, checkpoint: str = "best", **changes: Any) -> Bu
     described = folders.read(folder)[1]
     config = dataclasses.replace(described.config, **changes)
     params = Saved(folder).weights(config, sharding.make_mesh(), checkpoint == "best")[0]
+    if config.precision in NARROW:
+        params = sharding.fetch(params)  # The devices will need only the narrow ones.
     return dataclasses.replace(described, params=params, config=config)
 
 

@@ -108,7 +108,7 @@ def packed_batches(bundle: Bundle, encoded: Sequence[Encoded]) -> Iterator[tuple
     count = round_up(tokens_at_once(bundle) // length // 4 + 1, bundle.row_multiple)
     is_short &= texts.lengths[is_short].sum() >= count * length
     long = np.flatnonzero(~is_short)
-    for indices, batch in text_batches(bundle, [encoded[index] for index in long]):
+    for indices, batch in text_batches(bundle, [encoded[index] for index in long.tolist()]):
         yield long[indices], batch
     if not is_short.any():
         return
@@ -118,14 +118,14 @@ def packed_batches(bundle: Bundle, encoded: Sequence[Encoded]) -> Iterator[tuple
     for first in range(0, len(rows), count):
         chosen = np.arange(first, first + count)
         chosen[chosen >= len(rows)] = -1
-        [side], indices = rows.take(chosen), rows.example_indices(chosen)
+        [side], owners = rows.take(chosen), rows.example_indices(chosen)
         places = (side.segment_ids[:, None, :] == segments[None, :, None]).argmax(2)
         batch = side._asdict() | {"places": places.astype(np.int32)}
         if bundle.config.token_types > 1:
-            seconds = places[:, : indices.shape[1]] + first_sizes[indices]
+            seconds = places[:, : owners.shape[1]] + first_sizes[owners]
             second = np.take_along_axis(seconds, side.segment_ids - 1, axis=1)
             batch["token_types"] = (np.arange(length) >= second).astype(np.int32)
-        yield indices, batch
+        yield owners, batch
 
 
 def image_batches(
