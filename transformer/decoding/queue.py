@@ -15,9 +15,8 @@ def work_through(
     can_go_on: Callable[[Search], Array],
     active: Search,
     waiting: Search,
-    steps: int,
 ) -> tuple[Search, Search]:
-    """Advances `active` up to `steps` times, while it can go on. Waiting rows fill its closed ones.
+    """Advances `active` while it can go on, and fills its closed rows with the open `waiting` ones.
 
     A waiting row takes the number and the outputs of the sentence that it replaces, so none is
     lost. Its arrays may be smaller than the active ones, if zeros can make up the difference.
@@ -43,12 +42,11 @@ def work_through(
         pair = active, waiting
         return jax.lax.while_loop(lambda x: ~x[0].open.all() & x[1].open.any(), swap, pair)
 
-    def proceed(carried: Any) -> Any:
-        (active, waiting), done = carried
-        return refill(advance(active), waiting), done + 1
-
-    first = refill(active, waiting), 0
-    return jax.lax.while_loop(lambda x: can_go_on(x[0][0]) & (x[1] < steps), proceed, first)[0]
+    return jax.lax.while_loop(
+        lambda pair: can_go_on(pair[0]),
+        lambda pair: refill(advance(pair[0]), pair[1]),
+        refill(active, waiting),
+    )
 
 
 def fitted(x: Array, shape: tuple[int, ...]) -> Array:

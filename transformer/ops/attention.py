@@ -7,13 +7,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from transformer import sharding
 from transformer.ops import kernels
 from transformer.ops.dropout import dropout
 from transformer.ops.masks import Mask, as_mask
-from transformer.ops.precision import einsum
-
-FEW_QUERIES = 16
+from transformer.ops.precision import dot_rows, einsum
 
 
 def attention(
@@ -58,12 +55,7 @@ def scores(
 ) -> Float[Array, "*batch heads queries keys"]:
     """Q Kᵀ times `scale`, in float32."""
     rows, columns = _by_group(queries.swapaxes(-3, -2), keys.shape[-2]), keys.swapaxes(-3, -2)
-    if sharding.platform() == "cpu" and 1 < rows.shape[-2] <= FEW_QUERIES < columns.shape[-2]:
-        # A CPU repacks the right operand of each product, which must not be a whole cache.
-        turned = einsum("...gkd,...gqd->...gkq", columns, rows, jnp.float32)
-        products = jax.lax.optimization_barrier(turned).swapaxes(-2, -1)
-    else:
-        products = einsum("...gqd,...gkd->...gqk", rows, columns, jnp.float32)
+    products = dot_rows(rows, columns)
     *batch, length, heads, _ = queries.shape
     return products.reshape(*batch, heads, length, keys.shape[-3]) * scale
 

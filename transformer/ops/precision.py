@@ -12,6 +12,8 @@ from transformer.config.model import NARROW, Precision
 from transformer.errors import UserError
 from transformer.ops import narrow
 
+FEW_ROWS = 16
+
 
 def resolve(precision: Precision, training: bool) -> Precision:
     """What `auto` means on this hardware. On a CPU, only training trades precision for speed."""
@@ -46,6 +48,15 @@ def einsum(equation: str, left: jax.Array, right: jax.Array, result: Any = None)
     return jnp.einsum(equation, left, right, precision=exact, preferred_element_type=result)
 
 
+def dot_rows(left: jax.Array, right: jax.Array) -> jax.Array:
+    """`left @ right.mT`, in float32."""
+    if sharding.platform() == "cpu" and 1 < left.shape[-2] <= FEW_ROWS < right.shape[-2]:
+        # A CPU repacks the right operand of each product, which must not be a whole cache or table.
+        turned = einsum("...kd,...qd->...kq", right, left, jnp.float32)
+        return jax.lax.optimization_barrier(turned).swapaxes(-2, -1)
+    return einsum("...qd,...kd->...qk", left, right, jnp.float32)
+
+
 def matmul(
     x: jax.Array, weight: Any, precision: str, transposed: bool = False, wide: bool = False
 ) -> jax.Array:
@@ -59,8 +70,10 @@ def matmul(
         product = narrow.product(rows, weight)
     elif precision == "bfloat16":
         product = _rounded_product(axes, weight.dtype, rows, weight)
+    elif transposed:
+        product = dot_rows(rows, weight.astype(jnp.float32))
     else:
-        product = einsum(f"ni,{axes}->no", rows, weight.astype(jnp.float32))
+        product = einsum("ni,io->no", rows, weight.astype(jnp.float32))
     return product.reshape(*x.shape[:-1], product.shape[-1])
 
 

@@ -5,8 +5,10 @@ compilation for each length, and suits accelerators and small jobs. A CPU pays f
 and empty slot, so there a large job goes through a queue, whose shape follows what its rows need.
 """
 
+import bisect
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,8 +30,6 @@ QUEUE_FLOPS = 3e11
 """A smaller job takes about a second, which is less than the queue's compilations."""
 QUEUE_BEAMS = 128
 """Beams in one step: enough for a CPU's matrix products to reach their full speed."""
-STEPS_IN_ONE_SHAPE = 8
-"""After these, the host looks whether a smaller shape would do."""
 
 Sources = Sequence[Sequence[int]]
 Found = Iterator[tuple[int, Hypotheses]]
@@ -94,7 +94,8 @@ def _in_a_queue(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: 
         active.reshape(_Shape(few if len(left) <= few else most, source, room), like=waiting)
 
         fewest = most if read < len(order) else few + 1 if len(left) > few else 1
-        bounds, searches = np.array([fewest, room], np.int32), (active.search, waiting.search)
+        last = bisect.bisect(lengths, -source, key=operator.neg)
+        bounds, searches = np.array([fewest, room, last], np.int32), (active.search, waiting.search)
         active.search, waiting.search, needed = bundle.run(
             _work, bounds, *searches, length_penalty, rules=rules
         )
@@ -208,18 +209,22 @@ def _work(
     length_penalty: jax.Array,
     rules: Rules,
 ) -> tuple[Search, Search, jax.Array]:
-    """Works while enough rows are open and all have room, and says how much room they need."""
-    family, (fewest, room) = models.family(config), bounds
+    """Works until another shape or more sentences are due, and says how much room the rows need.
+
+    `bounds` holds the fewest open rows, the room, and the last number that needs so long a source.
+    """
+    family, (fewest, room, last) = models.family(config), bounds
     step = functools.partial(family.step, params, config)
 
     def needed(search: Search) -> jax.Array:
         return jnp.where(search.open, family.length_needed(search.state), 0).max()
 
-    active, waiting = queue.work_through(
-        lambda search: beam.advance(step, family.reorder, search, rules, length_penalty),
-        lambda search: (search.open.sum() >= fewest) & (needed(search) <= room),
-        active,
-        waiting,
-        STEPS_IN_ONE_SHAPE,
-    )
+    def can_go_on(search: Search) -> jax.Array:
+        has_long = (search.open & (search.number <= last)).any()
+        return has_long & (search.open.sum() >= fewest) & (needed(search) <= room)
+
+    def advance(search: Search) -> Search:
+        return beam.advance(step, family.reorder, search, rules, length_penalty)
+
+    active, waiting = queue.work_through(advance, can_go_on, active, waiting)
     return active, waiting, needed(active)
