@@ -47,6 +47,8 @@ STAGES = {
     ),
 }
 """Each stage's arguments to Python, at full size and for the rehearsal."""
+STAGES["exact"] = (f"{STAGES['resume'][0]} model.kernel=xla", STAGES["resume"][1])
+FLAGS = {"exact": "--xla_gpu_exclude_nondeterministic_ops=true"}
 
 
 def run_stage(name: str, tiny: bool) -> dict[str, Any]:
@@ -54,6 +56,7 @@ def run_stage(name: str, tiny: bool) -> dict[str, Any]:
     start = time.perf_counter()
     # An empty list of platforms lets JAX pick the accelerator, where the tests would pick the CPU.
     environment = {"JAX_PLATFORMS": ""} | dict(os.environ)
+    environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {FLAGS.get(name, '')}".strip()
     command = [sys.executable, *STAGES[name][tiny].split()]
     ended = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
     last = ended.stdout.strip().rpartition("\n")[2]

@@ -21,4 +21,4 @@ def test_every_stage_of_the_accelerator_command_runs(tmp_path):
     assert all("our_ratio" in results[shape]["pytorch_eager"] for shape in ("base", "gpt2"))
     assert "our_ratio" in results["search"]["hugging_face"]
     assert results["multi30k"]["test"]["examples"] == 500
-    assert results["resume"]["resumes_bit_for_bit"] is True
+    assert all(results[name]["resumes_bit_for_bit"] is True for name in ("resume", "exact"))
