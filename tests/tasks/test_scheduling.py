@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -58,3 +59,19 @@ def test_a_large_job_on_one_cpu_takes_the_queue_and_keeps_its_order(monkeypatch)
         monkeypatch.setattr(scheduling, "QUEUE_FLOPS", 0)
         assert model.translate(lines, beam=2) == small
     assert taken
+
+
+def test_a_queue_of_one_row_goes_on_when_it_grows_while_the_last_sentence_waits(monkeypatch):
+    config, rules = tiny.config(max_length=12), Rules(1, 2, beams=1, banned_ids=(0,))
+    sources, calls, run = [[5, 6, 7], [8, 9]], itertools.count(), Model.run
+
+    def counted(*arguments, **options):
+        assert next(calls) < 30, "The queue makes no progress."
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(Model, "run", counted)
+    monkeypatch.setattr(scheduling, "QUEUE_BEAMS", 1)
+    monkeypatch.setattr(scheduling, "_room", lambda _, __, needed: 1 if needed < 1 else 12)
+    with runs.on_devices(1):
+        found = scheduling._in_a_queue(Model(tiny.params(config), config), sources, rules, 1.0)
+        assert sorted(index for index, _ in found) == [0, 1]

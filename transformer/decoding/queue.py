@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from transformer.decoding.beam import Search
+from transformer.ops.cache import fitted
 
 
 def work_through(
@@ -47,9 +47,3 @@ def work_through(
         lambda pair: refill(advance(pair[0]), pair[1]),
         refill(active, waiting),
     )
-
-
-def fitted(x: Array, shape: tuple[int, ...]) -> Array:
-    """`x` with the end of each axis cut off, or made up with zeros."""
-    ends = [(0, wanted - size, 0) for size, wanted in zip(x.shape, shape, strict=True)]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), ends)

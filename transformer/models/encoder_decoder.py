@@ -90,5 +90,4 @@ def reorder(state: State, parents: Int[Array, "batch beams"]) -> State:
 
 def length_needed(state: State) -> Int[Array, " batch"]:
     """The least `length` of `start` that would hold each row, with room for one more step."""
-    assert state.cache.lineage is not None
-    return -(-state.cache.slots_needed() // state.cache.lineage.shape[1])
+    return state.cache.length_needed()

@@ -72,13 +72,12 @@ class Cache(struct.PyTreeNode):
         """How many tokens fit in a row, over all its beams."""
         return self.positions.shape[1]
 
-    def slots_needed(self) -> Int[Array, " batch"]:
-        """The fewest slots that keep each row's past where it is, with room for one more step."""
-        if self.lineage is None:
-            return self.filled + 1
-        used = self.lineage.any(1)
+    def length_needed(self) -> Int[Array, " batch"]:
+        """The fewest slots for each beam that keep a row's past in place, and hold a step more."""
+        assert self.lineage is not None
+        used, beams = self.lineage.any(1), self.lineage.shape[1]
         last = jnp.where(used, jnp.arange(1, self.slots + 1)[None], 0).max(1)
-        return jnp.maximum(last, used.sum(1) + self.lineage.shape[1])
+        return -(-jnp.maximum(last, used.sum(1) + beams) // beams)
 
     def claim(self, real: Bool[Array, "batch length"]) -> tuple["Cache", Array, Mask]:
         """Makes room for new tokens, and returns their slots and what each may see.
@@ -109,8 +108,7 @@ class Cache(struct.PyTreeNode):
         """The same cache with this many slots in each row, which must cover those in use."""
 
         def fit(x: Array, axis: int) -> Array:
-            ends = [(0, slots - n if at == axis else 0, 0) for at, n in enumerate(x.shape)]
-            return jax.lax.pad(x, jnp.zeros((), x.dtype), ends)
+            return fitted(x, (*x.shape[:axis], slots, *x.shape[axis + 1 :]))
 
         return self.replace(
             layers=jax.tree.map(lambda x: fit(x, 2), self.layers),
@@ -123,3 +121,9 @@ class Cache(struct.PyTreeNode):
         if self.lineage is None:
             raise ValueError("Only a cache that was made with beams can be reordered.")
         return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))
+
+
+def fitted(x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` with the end of each axis cut off, or made up with zeros."""
+    ends = [(0, wanted - size, 0) for size, wanted in zip(x.shape, shape, strict=True)]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), ends)

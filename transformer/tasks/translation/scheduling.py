@@ -22,6 +22,7 @@ from transformer.config import ModelConfig
 from transformer.data.packing import Side, pad
 from transformer.decoding import beam, queue
 from transformer.decoding.beam import Hypotheses, Rules, Search
+from transformer.ops.cache import fitted
 from transformer.params import Params, count
 from transformer.tasks.base import tokens_at_once
 from transformer.tasks.buckets import by_length, padded_length, round_up
@@ -79,10 +80,12 @@ def _in_a_queue(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: 
     order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
     lengths = [padded_length(bundle, len(sources[index]), finely=True) for index in order]
     # A sentence's number is its place in `order`, counted from 1.
-    left, read, needed = set(range(1, len(order) + 1)), 0, 0
+    left, first, read, needed = set(range(1, len(order) + 1)), 1, 0, 0
     active, waiting = _Rows(bundle, rules), _Rows(bundle, rules)
     while left:
-        source = lengths[min(left) - 1]
+        while first not in left:
+            first += 1
+        source = lengths[first - 1]
         most = max(1, min(QUEUE_BEAMS, 4 * tokens_at_once(bundle) // source) // rules.beams)
         few = math.ceil(most / 4)
         if read < len(order) and not len(waiting.open_rows()):
@@ -93,7 +96,7 @@ def _in_a_queue(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: 
         room = _room(source, rules.beams, needed)
         active.reshape(_Shape(few if len(left) <= few else most, source, room), like=waiting)
 
-        fewest = most if read < len(order) else few + 1 if len(left) > few else 1
+        fewest = most if read < len(order) else min(few + 1, most) if len(left) > few else 1
         last = bisect.bisect(lengths, -source, key=operator.neg)
         bounds, searches = np.array([fewest, room, last], np.int32), (active.search, waiting.search)
         active.search, waiting.search, needed = bundle.run(
@@ -194,7 +197,7 @@ def _reshaped(
 
     def moved(x: jax.Array, like: Any) -> jax.Array:
         chosen = x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return queue.fitted(chosen, like.shape)
+        return fitted(chosen, like.shape)
 
     return jax.tree.map(moved, search, jax.eval_shape(begin, params, config, Side(tokens, tokens)))
 
