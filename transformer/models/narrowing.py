@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from transformer import models
 from transformer.config import ModelConfig
@@ -30,6 +31,9 @@ def narrow_weights(params: Params, config: ModelConfig, shardings: Any = None) -
         return jax.device_put(params, shardings)
 
     def convert(path: Any, spec: Spec, weight: Any, sharding: Any) -> Any:
+        if sharding is not None and isinstance(weight, np.ndarray):
+            # On several hosts, `device_put` would gather a copy from each, to compare them.
+            weight = jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)
         weight, vocabulary = jax.device_put(weight, sharding), set(spec.axes) == {"vocab", "width"}
         is_foreign = any(jax.tree_util.keystr((x,), simple=True) in _READ_AS_ARRAYS for x in path)
         if is_foreign or not (spec.is_hidden_matrix or vocabulary):
