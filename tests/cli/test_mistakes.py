@@ -61,6 +61,7 @@ BEFORE_ANY_MODEL = {
     f"{PAIRS} model.dropout=10": "below 1",
     f"{PAIRS} model.width=100 model.heads=8": "model.heads=8 does not divide model.width=100",
     f"{PAIRS} model.positions=rope": "rotary",
+    "train translate data.train=[a.en,short.fr] model.precision=int8": "int8 is for inference",
     f"{PAIRS} data.test=[b.en,b.fr]": "There is no file 'b.en'",
     f"{PAIRS} parallel.fsdp=3": "does not divide the number of devices",
     f"{PAIRS} init_from=notes/run": "There is no such folder",

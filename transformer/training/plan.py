@@ -13,7 +13,7 @@ from transformer.config import EXECUTION_KEYS, RunConfig, loading
 from transformer.config.loading import Settings, flatten, merge
 from transformer.errors import UserError, suggest
 from transformer.layers import positions
-from transformer.ops import kernels
+from transformer.ops import kernels, precision
 from transformer.report import log, quiet
 from transformer.tasks.base import Prepared
 from transformer.training.folder import Record
@@ -82,6 +82,7 @@ def provisional(settings: Settings, inherited: Any = ()) -> RunConfig:
     models.family(model)
     positions.encoding(model)
     kernels.check_name(model.kernel)
+    precision.resolve(model.precision, training=True)
     if model.family in models.FAMILIES and not task.fits(model):
         raise UserError(
             f"task={config.task} needs model.family={' or '.join(task.families)} and "
