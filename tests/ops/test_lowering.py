@@ -10,6 +10,9 @@ import transformer
 from tests import tiny
 from tests.own_attention import LearnedBias, everywhere, sliding_window
 from transformer import sharding
+from transformer.data.packing import Side
+from transformer.decoding.beam import Rules
+from transformer.tasks.translation import scheduling
 from transformer.training import step
 
 pytestmark = pytest.mark.lowering
@@ -76,6 +79,19 @@ def test_a_fused_kernel_never_replaces_a_user_s_attention(platform, own):
     uses_kernel = platform == "cuda" and own is sliding_window
     assert any(re.search(call, text) for call in CALLS[platform]) == uses_kernel
     assert ("fmhaScaleBiasSoftmax" in text) == uses_kernel
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_a_search_on_narrow_weights_multiplies_them_in_bfloat16(platform, precision):
+    config = tiny.config(precision=precision)
+    params = transformer.narrow_weights(tiny.params(config), config)
+    source = Side(tiny.tokens(0, 2, 8), tiny.segments([(8,), (3,)], 8))
+    search = jax.jit(lambda *x: scheduling._search.__wrapped__(*x, 1.0, rules=Rules(1, 2)))
+    text = search.trace(params, config, source).lower(lowering_platforms=(platform,)).as_text()
+    products = re.findall(
+        r"dot_general .* : \(tensor<\d+x\d+x(\w+)>, tensor<\d+x\d+x(\w+)>\)", text
+    )
+    assert {pair for pair in products if "x" not in pair[0]} == {("bf16", "bf16")}
 
 
 def temporary_bytes(config, rows, length):

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, no_type_check
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 from transformer import sharding
 
 
+@no_type_check  # As a pytree, it is rebuilt with other leaves.
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Narrow:

@@ -17,13 +17,17 @@ FEW_ROWS = 16
 
 def resolve(precision: Precision, training: bool) -> Precision:
     """What `auto` means on this hardware. On a CPU, only training trades precision for speed."""
-    if training and precision == "int8":
-        raise UserError("int8 is for inference. Train in auto, bfloat16 or float32.")
     if precision != "auto":
         return precision
     return (
         "bfloat16" if has_bfloat16() and (training or sharding.platform() != "cpu") else "float32"
     )
+
+
+def check_trainable(precision: Precision) -> None:
+    """Refuses int8, whose rounding has no gradient."""
+    if precision == "int8":
+        raise UserError("int8 is for inference. Train in auto, bfloat16 or float32.")
 
 
 def has_bfloat16() -> bool:

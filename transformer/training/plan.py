@@ -69,7 +69,9 @@ def resolve(
         user = merge({"train": {"steps": None}}, user)
     natural = {"model": {"family": task.families[0], "head": task.head}}
     layers = natural, dict(defaults), settings.shipped, dict(inherited), user, dict(facts)
-    return loading.build(merge(*layers))
+    config = loading.build(merge(*layers))
+    precision.check_trainable(config.model.precision)
+    return config
 
 
 def provisional(settings: Settings, inherited: Any = ()) -> RunConfig:
@@ -82,7 +84,6 @@ def provisional(settings: Settings, inherited: Any = ()) -> RunConfig:
     models.family(model)
     positions.encoding(model)
     kernels.check_name(model.kernel)
-    precision.resolve(model.precision, training=True)
     if model.family in models.FAMILIES and not task.fits(model):
         raise UserError(
             f"task={config.task} needs model.family={' or '.join(task.families)} and "

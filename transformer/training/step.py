@@ -13,7 +13,7 @@ from transformer.config import ModelConfig
 from transformer.models import losses
 from transformer.models.losses import Batch
 from transformer.ops.lookup import check_range
-from transformer.ops.precision import resolve
+from transformer.ops.precision import check_trainable
 from transformer.params import Params
 
 Loss = Callable[[Params, ModelConfig, Batch, Any, float], tuple[jax.Array, jax.Array]]
@@ -52,7 +52,7 @@ def train_state(
     loss: Loss = losses.loss,
 ) -> TrainState:
     """The state before the first step, with any Optax optimiser. `key` seeds dropout."""
-    resolve(config.precision, training=True)  # Refuses int8.
+    check_trainable(config.precision)
     return TrainState(
         step=jnp.zeros((), jnp.int32),
         params=params,
