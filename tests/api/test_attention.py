@@ -11,7 +11,7 @@ from PIL import Image
 import transformer
 from tests import runs, tiny
 from tests.tiny import assert_close
-from transformer import cli, limits
+from transformer import cli, limits, sharding
 from transformer.api import attention as glue
 from transformer.bundle import Usage
 from transformer.config import DecodeConfig, TokenizerConfig
@@ -95,9 +95,14 @@ def test_grouped_keys_and_values_are_repeated_for_the_heads_that_use_them(make):
     assert_close(found.values[0], expected.values[0, 0].swapaxes(0, 1)[np.array([0, 0, 1, 1])])
 
 
-def test_maps_are_float32_whatever_the_precision_of_the_model(make):
-    narrow, exact = (make(family="decoder", precision=p) for p in ("bfloat16", "float32"))
-    np.testing.assert_array_equal(*(m.attention("abc")["decoder"].weights for m in (narrow, exact)))
+def test_maps_are_float32_even_on_an_accelerator_unless_less_is_asked_for(make, monkeypatch):
+    def maps(precision):
+        return make(family="decoder", precision=precision).attention("abc")["decoder"].weights
+
+    exact = maps("float32")
+    assert 1e-4 < np.abs(maps("bfloat16") - exact).max() < 0.01
+    monkeypatch.setattr(sharding, "platform", lambda: "gpu")
+    assert_close(maps("auto"), exact)
 
 
 def test_an_encoder_reads_masks_and_pairs(make):

@@ -69,7 +69,7 @@ def resolve(
         user = merge({"train": {"steps": None}}, user)
     natural = {"model": {"family": task.families[0], "head": task.head}}
     layers = natural, dict(defaults), settings.shipped, dict(inherited), user, dict(facts)
-    config = loading.build(merge(*layers))
+    config: RunConfig = loading.build(merge(*layers))
     precision.check_trainable(config.model.precision)
     return config
 
