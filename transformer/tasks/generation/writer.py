@@ -15,13 +15,15 @@ from transformer.decoding.sampling import Sampling, Sequences, sample
 from transformer.layers import stack
 from transformer.models import decoder
 from transformer.ops.cache import Cache
-from transformer.params import Params
+from transformer.params import Params, count
 from transformer.tasks.buckets import round_up
 from transformer.tasks.generation.drafts import Draft, Options
 
 HEADROOM = 128
 """A cache is made with room for this many new tokens, and doubles when it is full."""
 STEPS_BETWEEN_STOP_CHECKS = 8
+WEIGHTS_BETWEEN_PIECES = 600_000_000
+"""A CPU reads so many in under a tenth of a second."""
 
 
 def reads_a_source(bundle: Bundle) -> bool:
@@ -83,8 +85,7 @@ class Writer:
             np.float32(options.repetition_penalty),
         )
         pace = STEPS_BETWEEN_STOP_CHECKS if options.stops else self._context
-        if streaming:
-            pace = 1 if sharding.platform() == "cpu" else 4
+        pace = _streaming_pace(self._bundle) if streaming else pace
         keys = np.zeros((self._rows, 2), np.uint32)
         keys[: len(drafts)] = [d.key(sources[n] if sources else ()) for n, d in enumerate(drafts)]
 
@@ -119,13 +120,19 @@ class Writer:
 
     def _resize(self, slots: int) -> None:
         if slots != self._slots:
-            with jax.set_mesh(self._bundle.mesh):
-                self._state, self._slots = _resized(self._hand_over(), slots), slots
+            self._state = self._bundle.run(_resized, (), self._hand_over(), slots=slots)
+            self._slots = slots
 
     def _hand_over(self) -> Any:
         """The state, for a call that consumes it. If that is interrupted, none is left behind."""
         state, self._state = self._state, None
         return state
+
+
+def _streaming_pace(bundle: Bundle) -> int:
+    """Tokens in one call: more than one where a call's own cost is felt, and the wait is not."""
+    fitting = WEIGHTS_BETWEEN_PIECES // count(bundle.params)
+    return max(1, min(fitting, 4)) if sharding.platform() == "cpu" else 4
 
 
 def _laid_out(state: Any, slots: int | None = None) -> Any:
@@ -142,7 +149,9 @@ def _laid_out(state: Any, slots: int | None = None) -> Any:
     return jax.tree.map(lay_out, state, is_leaf=lambda part: isinstance(part, Cache))
 
 
-_resized = jax.jit(_laid_out, static_argnums=1)
+@functools.partial(jax.jit, static_argnames="slots")
+def _resized(_: Params, config: ModelConfig, batch: Any, state: Any, slots: int) -> Any:
+    return _laid_out(state, slots)
 
 
 @functools.partial(jax.jit, static_argnames="slots")
