@@ -1,8 +1,12 @@
 """A kept program is used for the call that made it, and for no other."""
 
+import contextlib
 import math
 import os
+import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -214,3 +218,23 @@ def test_only_entries_long_unused_are_removed(probe):
     afresh(probe, factor=3)
     assert not afresh(probe, factor=2)
     assert afresh(probe, factor=1)
+
+
+def test_threads_keep_each_program_once_while_another_compiles(probe, monkeypatch):
+    model = Bundle(sharding.place(WEIGHTS, sharding.make_mesh(devices=jax.devices()[:1])), CONFIG)
+    is_compiling, switched_off = threading.Event(), executables._without_jax_cache
+
+    @contextlib.contextmanager
+    def slowly():
+        with switched_off():
+            is_compiling.set()
+            time.sleep(0.2)
+            yield
+
+    monkeypatch.setattr(executables, "_without_jax_cache", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(model.run, probe.function, ROWS, factor=2)]
+        assert is_compiling.wait(60)
+        calls += [pool.submit(model.run, probe.function, ROWS, factor=x) for x in (2, 3, 3)]
+    np.testing.assert_allclose(calls[3].result() - calls[1].result(), ROWS, atol=1e-5)
+    assert probe.traces == probe.compilations.call_count == len(list(probe.folder.iterdir())) == 2

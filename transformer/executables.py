@@ -26,7 +26,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.sharding import Mesh, NamedSharding
 
 import transformer
-from transformer import models, report
+from transformer import models, report, sharding
 from transformer.config import ModelConfig
 from transformer.data.locations import cache_dir
 from transformer.layers.attention import ATTENTIONS
@@ -39,7 +39,10 @@ PACKAGE = Path(transformer.__file__).parent
 
 Program = Callable[..., Any]
 _programs: dict[Any, Program] = {}
-_compiling = threading.Lock()
+_making: dict[Any, Any] = {}
+"""A lock for each program, so that threads make it once and load different ones at once."""
+_compiling = threading.RLock()
+"""Held while JAX's cache is switched off, which no other thread must take for the user's wish."""
 
 
 class Executables:
@@ -52,12 +55,15 @@ class Executables:
         """`function(params, config, *arguments, **options)`, on the mesh."""
         given = self._params, self._config, *arguments
         with jax.set_mesh(self._mesh):
-            call = self._call(function, arguments, options) if _is_on() else None
+            with _compiling:
+                call = self._call(function, arguments, options) if _is_on() else None
             if call is None:
                 return function(*given, **options)
-            if (program := _programs.get(call)) is None:
-                program = _kept(function, _key(call, _surroundings()), given, options, self._mesh)
-                program = _programs[call] = program or functools.partial(function, **options)
+            with _making.setdefault(call, threading.Lock()):
+                if (program := _programs.get(call)) is None:
+                    key = _key(call, _surroundings())
+                    program = _kept(function, key, given, options, self._mesh)
+                    program = _programs[call] = program or functools.partial(function, **options)
             return program(*given)
 
     def _call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
@@ -128,8 +134,8 @@ def _kept(function: Any, key: str | None, given: Any, options: Any, mesh: Mesh) 
         return _load(old, mesh)
 
     # What JAX holds in memory may have come from its cache, or have run, and cannot be kept then.
-    function.clear_cache()
-    with report.recording() as notices:
+    with _compiling, report.recording() as notices:
+        function.clear_cache()
         lowered = function.lower(*given, **options)
     if lowered.in_tree != jax.tree.structure((given, {})):
         return None  # A keyword is not static, or a position is.
@@ -224,12 +230,8 @@ def _surroundings() -> Any:
 
 
 def _processor() -> Any:
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            features = next(x for x in lines if x.startswith(("flags", "Features")))
-        return features, len(os.sched_getaffinity(0))
-    except (OSError, StopIteration):
-        return tuple(platform.uname())
+    features = sharding.processor_features()
+    return (features, len(os.sched_getaffinity(0))) if features else tuple(platform.uname())
 
 
 def _source() -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -26,6 +27,15 @@ RULES = {
 def platform() -> str:
     """`cpu`, `gpu` or `tpu`: what the code being traced will run on."""
     return jax.default_backend()
+
+
+def processor_features() -> list[str]:
+    """The CPU's instruction sets, where Linux lists them."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return next((x for x in lines if x.startswith(("flags", "Features"))), "").split()
+    except OSError:
+        return []
 
 
 def divisors(number: int) -> list[int]:
@@ -91,12 +101,14 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
 
 def place(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
     """Puts host arrays, the same on every host, onto the mesh. Each host sends only its share."""
+    return jax.tree.map(lambda x: put(x, NamedSharding(mesh, partition(mesh, x.shape, axes))), tree)
 
-    def put(x: np.ndarray) -> jax.Array:
-        sharding = NamedSharding(mesh, partition(mesh, x.shape, axes))
-        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
-    return jax.tree.map(put, tree)
+def put(x: Any, sharding: Any) -> jax.Array:
+    """`jax.device_put`, which on several hosts would gather and compare their copies of `x`."""
+    if sharding is None or not isinstance(x, np.ndarray):
+        return jax.device_put(x, sharding)
+    return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
 
 def fetch(tree: Any) -> Any:

@@ -3,9 +3,8 @@
 from typing import Any
 
 import jax
-import numpy as np
 
-from transformer import models
+from transformer import models, sharding
 from transformer.config import ModelConfig
 from transformer.config.model import NARROW
 from transformer.errors import UserError
@@ -30,11 +29,8 @@ def narrow_weights(params: Params, config: ModelConfig, shardings: Any = None) -
     if config.precision not in NARROW or not is_ours:
         return jax.device_put(params, shardings)
 
-    def convert(path: Any, spec: Spec, weight: Any, sharding: Any) -> Any:
-        if sharding is not None and isinstance(weight, np.ndarray):
-            # On several hosts, `device_put` would gather a copy from each, to compare them.
-            weight = jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)
-        weight, vocabulary = jax.device_put(weight, sharding), set(spec.axes) == {"vocab", "width"}
+    def convert(path: Any, spec: Spec, weight: Any, placement: Any) -> Any:
+        weight, vocabulary = sharding.put(weight, placement), set(spec.axes) == {"vocab", "width"}
         is_foreign = any(jax.tree_util.keystr((x,), simple=True) in _READ_AS_ARRAYS for x in path)
         if is_foreign or not (spec.is_hidden_matrix or vocabulary):
             return weight

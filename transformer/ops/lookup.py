@@ -21,11 +21,11 @@ def check_range(indices: ArrayLike, size: int, what: str) -> None:
 
 def take_rows(table: ArrayLike | Narrow, indices: ArrayLike, what: str) -> jax.Array:
     """`table[indices]`. A bad index is an error, or NaN in compiled code, which cannot raise."""
+    size = np.shape(table.values if isinstance(table, Narrow) else table)[0]
+    check_range(indices, size, what)
+    at = jnp.asarray(indices)
     if isinstance(table, Narrow):
-        check_range(indices, len(table.values), what)
-        indices = jnp.asarray(indices)
-        is_inside = (indices >= 0) & (indices < len(table.values))
-        return jnp.where(is_inside[..., None], table.rows(indices), jnp.nan)
-    check_range(indices, np.shape(table)[0], what)
-    rows = jnp.asarray(table).at[jnp.asarray(indices)]
-    return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        return jnp.where(((at >= 0) & (at < size))[..., None], table.rows(at), jnp.nan)
+    return (
+        jnp.asarray(table).at[at].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    )

@@ -1,7 +1,6 @@
 """Matrix products in float32, bfloat16 or int8. Sums are float32, or exact."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,8 +32,7 @@ def check_trainable(precision: Precision) -> None:
 def has_bfloat16() -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
     if sharding.platform() == "cpu":
-        processor = Path("/proc/cpuinfo")
-        return processor.exists() and "avx512_bf16" in processor.read_text()
+        return "avx512_bf16" in sharding.processor_features()
     # NVIDIA's GPUs have it from Ampere on, whose compute capability is 8.0.
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
     return not capability.replace(".", "").isdigit() or float(capability) >= 8
