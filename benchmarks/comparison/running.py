@@ -218,7 +218,9 @@ def _environment() -> dict[str, str]:
     }
     absolute = {name: str(folder.absolute()) for name, folder in folders.items()}
     search = os.pathsep.join(map(str, (BENCHMARKS, BENCHMARKS.parent)))
-    return dict(os.environ) | absolute | {"PYTHONPATH": search, "JAX_PLATFORMS": "cpu"}
+    # Without bytecode, each side would compile its Python anew at every start.
+    fixed = {"PYTHONPATH": search, "JAX_PLATFORMS": "cpu", "PYTHONDONTWRITEBYTECODE": ""}
+    return dict(os.environ) | absolute | fixed
 
 
 def _compiled() -> set[tuple[Path, int]]:

@@ -121,3 +121,12 @@ def test_logits_that_are_not_finite_give_no_token():
     table = endless(3)
     table[:, 1, 2] = np.nan
     assert write(table, [[1], [2]], (ROOM, 0))[0] == [1, sampling.NO_TOKEN]
+
+
+def test_choices_are_those_of_argmax_and_categorical_with_ties_and_hidden_tokens():
+    logits = np.random.default_rng(0).integers(0, 4, (64, 300)).astype(np.float32)
+    logits[:, ::3] = -np.inf
+    keys = jax.random.split(jax.random.key(0), len(logits))
+    np.testing.assert_array_equal(choose(logits, keys, Sampling(0.0)), logits.argmax(1))
+    drawn = jax.vmap(jax.random.categorical)(keys, logits - 3)
+    np.testing.assert_array_equal(choose(logits, keys, Sampling(1.0)), drawn)

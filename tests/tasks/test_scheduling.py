@@ -28,8 +28,9 @@ def test_a_queue_finds_what_batches_find(changes, rules, monkeypatch):
     config = tiny.config(max_length=48, **changes)
     params, rules = tiny.params(config), Rules(1, 2, banned_ids=(0,), **rules)
     sources = [tiny.tokens(seed, size).tolist() for seed, size in enumerate(SIZES)]
-    # Four rows, and so little room that they outgrow it.
-    monkeypatch.setattr(scheduling, "QUEUE_BEAMS", 4 * rules.beams)
+    # Four rows in each queue, and so little room that they outgrow it.
+    monkeypatch.setattr(scheduling, "QUEUE_FLOPS", 0)
+    monkeypatch.setattr(scheduling, "QUEUE_BEAMS", 8 * rules.beams)
     monkeypatch.setattr(scheduling, "_room", lambda _, __, needed: 6 if needed < 6 else 48)
     monkeypatch.setattr(
         scheduling, "padded_length", lambda _, length, finely: 48 if length > 16 else 16
@@ -37,7 +38,7 @@ def test_a_queue_finds_what_batches_find(changes, rules, monkeypatch):
     with runs.on_devices(1):
         model = Model(params, config)
         expected = dict(scheduling._in_batches(model, sources, rules, 1.0))
-        found = list(scheduling._in_a_queue(model, sources, rules, 1.0))
+        found = list(scheduling.search_each(model, sources, rules, 1.0))
     assert sorted(index for index, _ in found) == list(range(len(sources)))
     assert len({int(outputs.lengths[0]) for _, outputs in found}) > 3
     for index, outputs in found:
@@ -73,5 +74,6 @@ def test_a_queue_of_one_row_goes_on_when_it_grows_while_the_last_sentence_waits(
     monkeypatch.setattr(scheduling, "QUEUE_BEAMS", 1)
     monkeypatch.setattr(scheduling, "_room", lambda _, __, needed: 1 if needed < 1 else 12)
     with runs.on_devices(1):
-        found = scheduling._in_a_queue(Model(tiny.params(config), config), sources, rules, 1.0)
-        assert sorted(index for index, _ in found) == [0, 1]
+        model = Model(tiny.params(config), config)
+        found = scheduling._in_a_queue(model, sources, [0, 1], rules, 1.0)
+        assert sorted(index for ended in found for index, _ in ended) == [0, 1]

@@ -186,7 +186,7 @@ def _best_extensions(
     blocks = padded.reshape(batch, beams, -1, BLOCK)
     each, maxima = blocks.shape[2], blocks.max(-1)
     highest = maxima.max(-1)
-    normaliser = highest + jnp.log(jnp.exp(logits - highest[:, :, None]).sum(-1))
+    normaliser = highest + jnp.log(jnp.exp(blocks - highest[:, :, None, None]).sum((2, 3)))
     offsets = search.log_probabilities - normaliser
 
     ids = np.arange(each * BLOCK).reshape(each, BLOCK)

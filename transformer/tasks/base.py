@@ -22,6 +22,7 @@ from transformer.models import losses
 from transformer.models.losses import Batch
 from transformer.params import Params
 from transformer.report import log
+from transformer.tasks.workers import run_each
 
 Scores = dict[str, Any]
 
@@ -116,10 +117,14 @@ def in_order(split: Split, bundle: Bundle) -> Iterator[tuple[np.ndarray, Batch]]
         yield real, split.take(real, indices.astype(np.uint64))
 
 
+def over_split(bundle: Bundle, function: Any, split: Split, **options: Any) -> list[Any]:
+    """What `bundle.run` gives for each batch of `in_order`."""
+    return [found for _, found in run_each(bundle, function, in_order(split, bundle), **options)]
+
+
 def total_loss(bundle: Bundle, split: Split, loss: Any = losses.loss) -> tuple[float, float]:
     """The unsmoothed loss in nats, summed over a whole split, and the number of its labels."""
-    parts = [bundle.run(_batch_loss, batch, loss=loss) for _, batch in in_order(split, bundle)]
-    totals, weights = zip(*sharding.fetch(parts), strict=True)
+    totals, weights = zip(*over_split(bundle, _batch_loss, split, loss=loss), strict=True)
     return math.fsum(totals), math.fsum(weights)
 
 

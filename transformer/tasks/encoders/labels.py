@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer import models, sharding
+from transformer import models
 from transformer.bundle import Bundle
 from transformer.config import ModelConfig
 from transformer.data.columns import listing
@@ -17,7 +17,7 @@ from transformer.errors import UserError
 from transformer.models.losses import Batch
 from transformer.params import Params
 from transformer.report import log
-from transformer.tasks.base import Evaluation, Scores, Split, in_order
+from transformer.tasks.base import Evaluation, Scores, Split, over_split
 
 CONFUSIONS = 10
 
@@ -70,15 +70,13 @@ def fingerprint(settings: Any, *arrays: np.ndarray) -> str:
 
 def accuracy(bundle: Bundle, split: Split) -> Scores:
     """The share of a split's labels that the model ranks first."""
-    parts = [bundle.run(_count_right, batch) for _, batch in in_order(split, bundle)]
-    right, total = np.array(sharding.fetch(parts), np.float64).sum(0)
+    right, total = np.array(over_split(bundle, _count_right, split), np.float64).sum(0)
     return {"accuracy": float(right / total)}
 
 
 def split_logits(bundle: Bundle, split: Split) -> np.ndarray:
     """The logits of every row, in order."""
-    parts = [bundle.run(batch_logits, batch) for _, batch in in_order(split, bundle)]
-    return np.concatenate(sharding.fetch(parts))[: split.rows]
+    return np.concatenate(over_split(bundle, batch_logits, split))[: split.rows]
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:

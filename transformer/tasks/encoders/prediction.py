@@ -1,6 +1,5 @@
 """Labels, words for masks, and vectors."""
 
-import collections
 import dataclasses
 import functools
 import os
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer import models, sharding
+from transformer import models
 from transformer.bundle import Bundle
 from transformer.config import ModelConfig
 from transformer.errors import UserError
@@ -20,10 +19,9 @@ from transformer.params import Params
 from transformer.tasks.buckets import round_up
 from transformer.tasks.encoders import inputs, labels
 from transformer.tasks.encoders.inputs import MASK
+from transformer.tasks.workers import run_each
 
 USUAL_WORDS = 5
-AHEAD = 4
-"""Batches that are started before the first is fetched, so that the devices need not wait."""
 
 Batches = Iterable[tuple[Any, Batch]]
 """Which input each row holds, or each place of a packed row, and the arguments of `apply`."""
@@ -127,23 +125,12 @@ def _fill_masks(
 
 def _run(bundle: Bundle, function: Callable[..., Any], batches: Batches) -> Iterator[Any]:
     """Each input's index, with its row of the function's result."""
-    started: collections.deque[tuple[Any, Any]] = collections.deque()
-
-    def finish() -> Iterator[Any]:
-        indices, pending = started.popleft()
-        result = sharding.fetch(pending)
+    for indices, result in run_each(bundle, function, batches):
         if np.ndim(indices) == 2:
             is_text = indices >= 0
             indices, result = indices[is_text], result[:, : is_text.shape[1]][is_text]
         rows = result if isinstance(result, np.ndarray) else zip(*result, strict=True)
-        return zip(indices, rows, strict=False)
-
-    for indices, batch in batches:
-        started.append((indices, bundle.run(function, batch)))
-        if len(started) > AHEAD:
-            yield from finish()
-    while started:
-        yield from finish()
+        yield from zip(indices, rows, strict=False)
 
 
 @jax.jit

@@ -2,11 +2,12 @@
 
 A batch runs until its last sentence ends, with a cache for the worst case. That takes one
 compilation for each length, and suits accelerators and small jobs. A CPU pays for every idle row
-and empty slot, so there a large job goes through a queue, whose shape follows what its rows need.
+and empty slot, so there a large job goes through queues, whose shapes follow what their rows need.
 """
 
 import bisect
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer import models, sharding
+from transformer import models
 from transformer.bundle import Bundle
 from transformer.config import ModelConfig
 from transformer.data.packing import Side, pad
@@ -24,10 +25,11 @@ from transformer.decoding import beam, queue
 from transformer.decoding.beam import Hypotheses, Rules, Search
 from transformer.ops.cache import fitted
 from transformer.params import Params, count
+from transformer.tasks import workers
 from transformer.tasks.base import tokens_at_once
 from transformer.tasks.buckets import by_length, padded_length, round_up
 
-QUEUE_FLOPS = 3e11
+QUEUE_FLOPS = 1e11
 """A smaller job takes about a second, which is less than the queue's compilations."""
 QUEUE_BEAMS = 128
 """Beams in one step: enough for a CPU's matrix products to reach their full speed."""
@@ -53,40 +55,39 @@ def search_each(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: 
     """Each source's index and its outputs, in any order."""
     flops = 2 * count(bundle.params) * rules.beams * sum(map(len, sources))
     can_queue = hasattr(models.family(bundle.config), "length_needed") and len(sources) > 1
-    if (
-        can_queue
-        and flops >= QUEUE_FLOPS
-        and sharding.platform() == "cpu"
-        and bundle.mesh.size == 1
-    ):
-        return _in_a_queue(bundle, sources, rules, length_penalty)
-    return _in_batches(bundle, sources, rules, length_penalty)
+    if not (can_queue and flops >= QUEUE_FLOPS and workers.can_overlap(bundle)):
+        return _in_batches(bundle, sources, rules, length_penalty)
+    # Longest first, so that the rows which run on alone at the end are short ones. The queues get
+    # like shares, so they end together and need the same programs.
+    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+    shares = [order[first :: workers.THREADS] for first in range(workers.THREADS)]
+    queues = [_in_a_queue(bundle, sources, share, rules, length_penalty) for share in shares]
+    return itertools.chain.from_iterable(workers.side_by_side(bundle, queues))
 
 
 def _in_batches(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: float) -> Found:
-    # Every batch is started before any is fetched, so the devices never wait for the host.
-    started = [
-        (bucket.indices, bundle.run(_search, bucket.side, length_penalty, rules=rules))
-        for bucket in by_length(bundle, sources, cost=rules.beams / 2.5)
-    ]
-    for indices, pending in started:
-        found = sharding.fetch(pending)
+    buckets = by_length(bundle, sources, cost=rules.beams / 2.5)
+    for indices, found in workers.run_each(bundle, _search, buckets, length_penalty, rules=rules):
         for row, index in enumerate(indices):
             yield index, Hypotheses(*(x[row] for x in found))
 
 
-def _in_a_queue(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: float) -> Found:
-    """Longest first, so that the rows which run on alone at the end are short ones."""
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+def _in_a_queue(
+    bundle: Bundle, sources: Sources, order: list[int], rules: Rules, length_penalty: float
+) -> Iterator[list[tuple[int, Hypotheses]]]:
+    """Searches the sources that `order` lists, and yields those that each call has ended."""
     lengths = [padded_length(bundle, len(sources[index]), finely=True) for index in order]
     # A sentence's number is its place in `order`, counted from 1.
     left, first, read, needed = set(range(1, len(order) + 1)), 1, 0, 0
     active, waiting = _Rows(bundle, rules), _Rows(bundle, rules)
+    # With too few sentences for each row, the last ones would run on in a mostly empty step.
+    beams = QUEUE_BEAMS if len(order) * rules.beams > 2 * QUEUE_BEAMS else QUEUE_BEAMS // 2
+    beams = min(beams, round_up(len(order), 4) * rules.beams)
     while left:
         while first not in left:
             first += 1
         source = lengths[first - 1]
-        most = max(1, min(QUEUE_BEAMS, 4 * tokens_at_once(bundle) // source) // rules.beams)
+        most = max(1, min(beams, 4 * tokens_at_once(bundle) // source) // rules.beams)
         few = math.ceil(most / 4)
         if read < len(order) and not len(waiting.open_rows()):
             chosen = [sources[index] for index in order[read : read + most]]
@@ -102,10 +103,9 @@ def _in_a_queue(bundle: Bundle, sources: Sources, rules: Rules, length_penalty: 
         active.search, waiting.search, needed = bundle.run(
             _work, bounds, *searches, length_penalty, rules=rules
         )
-        for number, found in (*active.results(), *waiting.results()):
-            if number in left:
-                left.remove(number)
-                yield order[number - 1], found
+        ended = {n: found for n, found in (*active.results(), *waiting.results()) if n in left}
+        left -= ended.keys()
+        yield [(order[number - 1], found) for number, found in ended.items()]
 
 
 def _room(source: int, beams: int, needed: Any) -> int:
