@@ -215,3 +215,13 @@ def test_64_greedy_tokens_equal_those_of_transformers(name, kind, prompts):
             theirs = peer.generate(**inputs, do_sample=False, **options)[0, skipped:]
             assert text.tokens == theirs.tolist()
             assert len(text.tokens) == 64 or penalty != 1
+
+
+@pytest.mark.parametrize(
+    ("weights", "sizes"), [(writer.WEIGHTS_BETWEEN_PIECES, [4, 2]), (1, [1] * 6)]
+)
+def test_a_small_model_streams_in_fours_and_a_large_one_by_the_token(
+    short, weights, sizes, monkeypatch
+):
+    monkeypatch.setattr(writer, "WEIGHTS_BETWEEN_PIECES", weights)
+    assert list(map(len, short.stream("a", max_new_tokens=6, seed=3))) == sizes
