@@ -36,13 +36,14 @@ from transformer.params import Params
 
 UNUSED_DAYS = 30
 PACKAGE = Path(transformer.__file__).parent
+_SWITCH = "jax_enable_compilation_cache"
 
 Program = Callable[..., Any]
 _programs: dict[Any, Program] = {}
 _making: dict[Any, Any] = {}
 """A lock for each program, so that threads make it once and load different ones at once."""
-_compiling = threading.RLock()
-"""Held while JAX's cache is switched off, which no other thread must take for the user's wish."""
+_compiling = threading.Lock()
+"""Held while `_SWITCH` is off for one compilation, and not by the user's wish."""
 
 
 class Executables:
@@ -55,8 +56,7 @@ class Executables:
         """`function(params, config, *arguments, **options)`, on the mesh."""
         given = self._params, self._config, *arguments
         with jax.set_mesh(self._mesh):
-            with _compiling:
-                call = self._call(function, arguments, options) if _is_on() else None
+            call = self._call(function, arguments, options) if _is_on() else None
             if call is None:
                 return function(*given, **options)
             with _making.setdefault(call, threading.Lock()):
@@ -74,7 +74,8 @@ class Executables:
         static = tuple((name, type(x).__name__, x) for name, x in options.items())
         try:
             hash(static)
-            return function, self._model, _signature(arguments), static, repr(jax.config.values)
+            settings = repr(jax.config.values | {_SWITCH: True})
+            return function, self._model, _signature(arguments), static, settings
         except TypeError:  # A keyword is an array, or a position is none.
             return None
 
@@ -97,7 +98,9 @@ class _Entry(NamedTuple):
 
 def _is_on() -> bool:
     settings: Any = jax.config
-    wanted = settings.jax_compilation_cache_dir and settings.jax_enable_compilation_cache
+    wanted = settings.jax_compilation_cache_dir and (
+        getattr(settings, _SWITCH) or _compiling.locked()
+    )
     return wanted and not settings.jax_disable_jit and not jax.distributed.is_initialized()
 
 
@@ -134,8 +137,8 @@ def _kept(function: Any, key: str | None, given: Any, options: Any, mesh: Mesh) 
         return _load(old, mesh)
 
     # What JAX holds in memory may have come from its cache, or have run, and cannot be kept then.
-    with _compiling, report.recording() as notices:
-        function.clear_cache()
+    function.clear_cache()
+    with report.recording() as notices:
         lowered = function.lower(*given, **options)
     if lowered.in_tree != jax.tree.structure((given, {})):
         return None  # A keyword is not static, or a position is.
@@ -168,7 +171,7 @@ def _without_jax_cache() -> Iterator[None]:
     """A CPU program that came out of JAX's cache is serialised without its machine code."""
 
     def switch(on: bool) -> None:
-        jax.config.update("jax_enable_compilation_cache", on)
+        jax.config.update(_SWITCH, on)
         reset_cache()
 
     with _compiling:

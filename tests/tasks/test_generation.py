@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import json
+from unittest import mock
 
 import jax
 import numpy as np
@@ -217,11 +218,11 @@ def test_64_greedy_tokens_equal_those_of_transformers(name, kind, prompts):
             assert len(text.tokens) == 64 or penalty != 1
 
 
-@pytest.mark.parametrize(
-    ("weights", "sizes"), [(writer.WEIGHTS_BETWEEN_PIECES, [4, 2]), (1, [1] * 6)]
-)
+@pytest.mark.parametrize(("weights", "calls"), [(writer.WEIGHTS_BETWEEN_PIECES, 2), (1, 6)])
 def test_a_small_model_streams_in_fours_and_a_large_one_by_the_token(
-    short, weights, sizes, monkeypatch
+    short, weights, calls, monkeypatch
 ):
     monkeypatch.setattr(writer, "WEIGHTS_BETWEEN_PIECES", weights)
-    assert list(map(len, short.stream("a", max_new_tokens=6, seed=3))) == sizes
+    with mock.patch.object(Draft, "add", autospec=True, side_effect=Draft.add) as added:
+        list(short.stream("a", max_new_tokens=6))
+    assert added.call_count == calls

@@ -1,7 +1,9 @@
 import itertools
+import signal
 import threading
 import types
 
+import jax
 import numpy as np
 import pytest
 
@@ -77,3 +79,53 @@ def test_a_job_that_fails_stops_the_other(failing_first):
 
     with pytest.raises(ZeroDivisionError):
         workers.side_by_side(bundle(), [failing(), endless()][:: 1 if failing_first else -1])
+
+
+def wait_for_the_workers():
+    for thread in threading.enumerate():
+        if thread.name.startswith(workers.__name__):
+            thread.join(30)
+    assert not workers.are_busy()
+
+
+def test_an_interruption_stops_every_job():
+    both, caller, ended = threading.Barrier(2, timeout=30), threading.get_ident(), threading.Event()
+
+    def job():
+        if both.wait() == 0:
+            signal.pthread_kill(caller, signal.SIGINT)
+        while not ended.wait(0.01):
+            yield
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            workers.side_by_side(bundle(), [job(), job()])
+        wait_for_the_workers()
+    finally:
+        ended.set()
+        signal.signal(signal.SIGINT, before)
+
+
+def test_leaving_early_waits_for_no_running_batch_and_drops_the_others():
+    has_left, ran = threading.Event(), []
+
+    def run(_, batch):
+        ran.append((batch, batch == 0 or has_left.wait(30)))
+
+    found = workers.run_each(bundle(run), None, enumerate(range(9)))
+    next(found)
+    found.close()
+    assert workers.are_busy() or len(ran) == 1
+    has_left.set()
+    wait_for_the_workers()
+    assert set(ran) <= {(0, True), (1, True), (2, True)}
+
+
+@pytest.mark.parametrize("context", [jax.disable_jit, jax.debug_nans, jax.debug_infs])
+def test_debugging_contexts_hold_for_every_batch(context):
+    seen = []
+    with context(True):
+        model = bundle(lambda *_: seen.append(jax.config.values))
+        list(workers.run_each(model, None, enumerate(range(3))))
+        assert seen == [jax.config.values] * 3

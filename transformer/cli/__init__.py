@@ -1,5 +1,6 @@
 """The command line. Commands import the rest of the package when they run, so `--help` is quick."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(stop, file=sys.stderr)
             sys.exit(128 + stop.signal)
         except KeyboardInterrupt:
-            _leave(128 + signal.SIGINT, "Interrupted.")
+            _leave(128 + signal.SIGINT, "Interrupted.", at_once=_has_busy_workers())
         except BrokenPipeError:
             # Python would complain again when it flushes standard output on its way out.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -78,8 +79,16 @@ def _has_other_hosts() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
-def _leave(status: int, message: str) -> NoReturn:
+def _has_busy_workers() -> bool:
+    workers = sys.modules.get("transformer.tasks.workers")
+    return hasattr(workers, "are_busy") and workers.are_busy()  # type: ignore[union-attr]
+
+
+def _leave(status: int, message: str, at_once: bool = False) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
-    if _has_other_hosts():
-        os._exit(status)  # An orderly exit would wait minutes for hosts that are not leaving.
+    if at_once or _has_other_hosts():
+        # An orderly exit would wait for a compilation, or minutes for hosts that are not leaving.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
     sys.exit(status)

@@ -5,12 +5,15 @@ of one thread in turn and those of two threads at once, so a second thread fills
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+
+import jax
 
 from transformer import sharding
 from transformer.bundle import Bundle
@@ -25,7 +28,15 @@ Item = TypeVar("Item")
 
 def can_overlap(bundle: Bundle) -> bool:
     """Whether calls may come from several threads. Several devices need them in one order."""
-    return sharding.platform() == "cpu" and bundle.mesh.size == 1
+    # As contexts, these hold for the caller's thread alone.
+    settings: Any = jax.config
+    is_debugging = settings.jax_disable_jit or settings.jax_debug_nans or settings.jax_debug_infs
+    return sharding.platform() == "cpu" and bundle.mesh.size == 1 and not is_debugging
+
+
+def are_busy() -> bool:
+    """Whether a call still runs, such as one that an interruption has left behind."""
+    return any(thread.name.startswith(__name__) for thread in threading.enumerate())
 
 
 def run_each(
@@ -46,16 +57,14 @@ def run_each(
         return functools.partial(sharding.fetch, run(batch))
 
     batches = iter(batches)
-    opening, pool = list(itertools.islice(batches, 2)), _pool(bundle)
+    opening = list(itertools.islice(batches, 2))
     starting = ((label, start(batch)) for label, batch in itertools.chain(opening, batches))
-    try:
+    with _pool(bundle) as pool:
         started = collections.deque(itertools.islice(starting, AHEAD))
         while started:
             started.extend(itertools.islice(starting, 1))
             label, fetch = started.popleft()
             yield label, fetch()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def side_by_side(bundle: Bundle, jobs: Sequence[Iterator[Item]]) -> list[Item]:
@@ -76,6 +85,12 @@ def side_by_side(bundle: Bundle, jobs: Sequence[Iterator[Item]]) -> list[Item]:
             stopped.set()
 
 
-def _pool(bundle: Bundle) -> ThreadPoolExecutor:
+@contextlib.contextmanager
+def _pool(bundle: Bundle) -> Iterator[ThreadPoolExecutor]:
     _ = bundle.running  # Or else each thread would place and round the weights.
-    return ThreadPoolExecutor(THREADS)
+    pool = ThreadPoolExecutor(THREADS, thread_name_prefix=__name__)
+    try:
+        yield pool
+    finally:
+        # An interruption does not wait for a compilation, nor a collected generator for a lock.
+        pool.shutdown(wait=False, cancel_futures=True)
