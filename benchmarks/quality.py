@@ -1,8 +1,8 @@
 """Time to the validation loss that `nn.Transformer` with AdamW has after 10 epochs of Multi30k.
 
-    python benchmarks/quality.py peer 2e-3 4e-3     the peer's loss and steps at each rate
-    python benchmarks/quality.py ours 1000 1100     our loss after each number of steps
-    python benchmarks/quality.py time 2200 1100     the time of the peer's steps, and of ours
+    python benchmarks/quality.py peer 3e-3 6e-3     the peer's loss and steps at each rate
+    python benchmarks/quality.py ours 1100 1200     our loss after each number of steps
+    python benchmarks/quality.py time 2200 1200     the time of the peer's steps, and of ours
 
 Both sides use one vocabulary, and score the whole validation split without smoothing. Each
 schedule is scaled to its steps. Add `KEY=VALUE` to change our side.

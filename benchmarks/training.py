@@ -43,7 +43,7 @@ def alternate(
 def compare(
     shape: str, overrides: dict[str, Any], peers: list[str], steps: int, rounds: int
 ) -> dict[str, Any]:
-    """The results for one shape. `peers` may hold `eager` and `compiled`."""
+    """The results for one shape. `peers` may hold `eager`, `compiled` and eager `float32`."""
     import jax
     import workloads
 
@@ -53,7 +53,7 @@ def compare(
     for peer in peers:
         import pytorch_peer
 
-        bfloat16 = trainer.model.precision == "bfloat16"
+        bfloat16 = trainer.model.precision == "bfloat16" and peer != "float32"
         sides[f"pytorch_{peer}"] = pytorch_peer.steps(work, bfloat16, compiled=peer == "compiled")
     setting = {"shape": shape, "precision": trainer.model.precision, "overrides": overrides}
     return setting | {"device": jax.devices()[0].device_kind} | alternate(sides, steps, rounds)
@@ -63,7 +63,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=["tiny", "base", "gpt2"])
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--peers", nargs="*", choices=["eager", "compiled"], default=["eager"])
+    peers = ["eager", "compiled", "float32"]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=["eager"])
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
