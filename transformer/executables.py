@@ -98,9 +98,8 @@ class _Entry(NamedTuple):
 
 def _is_on() -> bool:
     settings: Any = jax.config
-    wanted = settings.jax_compilation_cache_dir and (
-        getattr(settings, _SWITCH) or _compiling.locked()
-    )
+    is_enabled = getattr(settings, _SWITCH) or _compiling.locked()
+    wanted = settings.jax_compilation_cache_dir and is_enabled
     return wanted and not settings.jax_disable_jit and not jax.distributed.is_initialized()
 
 

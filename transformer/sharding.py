@@ -105,7 +105,7 @@ def place(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
 
 
 def put(x: Any, sharding: Any) -> jax.Array:
-    """`jax.device_put`, which on several hosts would gather and compare their copies of `x`."""
+    """Like `jax.device_put`, but several hosts do not gather and compare their copies of `x`."""
     if sharding is None or not isinstance(x, np.ndarray):
         return jax.device_put(x, sharding)
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)

@@ -81,7 +81,7 @@ def _has_other_hosts() -> bool:
 
 def _has_busy_workers() -> bool:
     workers = sys.modules.get("transformer.tasks.workers")
-    return hasattr(workers, "are_busy") and workers.are_busy()  # type: ignore[union-attr]
+    return workers is not None and workers.are_busy()
 
 
 def _leave(status: int, message: str, at_once: bool = False) -> NoReturn:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer.decoding.beam import Step
+from transformer.decoding.beam import BLOCK, Step
 
 NO_TOKEN = -1
 """What is chosen from logits that are not finite. It ends its row."""
@@ -105,9 +105,11 @@ def choose(
 
 
 def _argmax(x: Array) -> Array:
-    """`x.argmax(1)` as two plain reductions, which a CPU runs ten times as fast."""
-    index = jnp.arange(x.shape[1])[None]
-    return jnp.where(x == x.max(1, keepdims=True), index, x.shape[1]).min(1)
+    """`x.argmax(1)`, by way of the best block, since a CPU's `max` is far faster."""
+    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(len(x), -1, BLOCK)
+    best = blocks.max(2).argmax(1)
+    return best * BLOCK + blocks[jnp.arange(len(x)), best].argmax(1)
 
 
 def _penalise(logits: Array, tokens: Array, lengths: Array, penalty: ArrayLike) -> Array:

@@ -26,6 +26,5 @@ def take_rows(table: ArrayLike | Narrow, indices: ArrayLike, what: str) -> jax.A
     at = jnp.asarray(indices)
     if isinstance(table, Narrow):
         return jnp.where(((at >= 0) & (at < size))[..., None], table.rows(at), jnp.nan)
-    return (
-        jnp.asarray(table).at[at].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-    )
+    rows = jnp.asarray(table).at[at]
+    return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
