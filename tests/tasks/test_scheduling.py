@@ -27,7 +27,7 @@ SIZES = [40, 3, 17, 1, 9, 16, 2, 5, 30, 7, 12, 4, 6]
 def test_a_queue_finds_what_batches_find(changes, rules, monkeypatch):
     config = tiny.config(max_length=48, **changes)
     params, rules = tiny.params(config), Rules(1, 2, banned_ids=(0,), **rules)
-    sources = [tiny.tokens(seed, size).tolist() for seed, size in enumerate(SIZES)]
+    sources = [tiny.tokens(seed, size).tolist() for seed, size in enumerate(SIZES * 2)]
     # Four rows in each queue, and so little room that they outgrow it.
     monkeypatch.setattr(scheduling, "QUEUE_FLOPS", 0)
     monkeypatch.setattr(scheduling, "QUEUE_BEAMS", 8 * rules.beams)
@@ -38,6 +38,7 @@ def test_a_queue_finds_what_batches_find(changes, rules, monkeypatch):
     with runs.on_devices(1):
         model = Model(params, config)
         expected = dict(scheduling._in_batches(model, sources, rules, 1.0))
+        monkeypatch.delattr(scheduling, "_in_batches")
         found = list(scheduling.search_each(model, sources, rules, 1.0))
     assert sorted(index for index, _ in found) == list(range(len(sources)))
     assert len({int(outputs.lengths[0]) for _, outputs in found}) > 3

@@ -172,6 +172,13 @@ def greedy_search(step: Step, state: Any, limits: ArrayLike, **options: Any) -> 
     return beam_search(step, lambda state, _: state, state, limits, beams=1, **options)
 
 
+def in_blocks(logits: Array) -> Array:
+    """`[..., vocab]` as `[..., blocks, BLOCK]`, with -inf past the last token."""
+    *rows, vocab = logits.shape
+    ends = [(0, 0)] * len(rows) + [(0, -vocab % BLOCK)]
+    return jnp.pad(logits, ends, constant_values=-jnp.inf).reshape(*rows, -1, BLOCK)
+
+
 def _best_extensions(
     logits: Array, search: Search, rules: Rules, count: int
 ) -> tuple[Array, Array, Array, Array]:
@@ -181,9 +188,7 @@ def _best_extensions(
     than a top-k over the whole vocabulary. Bans, too, touch only the blocks that they concern.
     """
     batch, beams, vocab = logits.shape
-    logits = logits.astype(jnp.float32)
-    padded = jnp.pad(logits, [(0, 0), (0, 0), (0, -vocab % BLOCK)], constant_values=-jnp.inf)
-    blocks = padded.reshape(batch, beams, -1, BLOCK)
+    blocks = in_blocks(logits.astype(jnp.float32))
     each, maxima = blocks.shape[2], blocks.max(-1)
     highest = maxima.max(-1)
     normaliser = highest + jnp.log(jnp.exp(blocks - highest[:, :, None, None]).sum((2, 3)))

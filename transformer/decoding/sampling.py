@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from transformer.decoding.beam import BLOCK, Step
+from transformer.decoding.beam import BLOCK, Step, in_blocks
 
 NO_TOKEN = -1
 """What is chosen from logits that are not finite. It ends its row."""
@@ -106,8 +106,7 @@ def choose(
 
 def _argmax(x: Array) -> Array:
     """`x.argmax(1)`, by way of the best block, since a CPU's `max` is far faster."""
-    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % BLOCK)], constant_values=-jnp.inf)
-    blocks = padded.reshape(len(x), -1, BLOCK)
+    blocks = in_blocks(x)
     best = blocks.max(2).argmax(1)
     return best * BLOCK + blocks[jnp.arange(len(x)), best].argmax(1)
 

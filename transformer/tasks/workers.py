@@ -47,19 +47,21 @@ def run_each(
     **options: Any,
 ) -> Iterator[tuple[Item, Any]]:
     """For each `(label, batch)` in order, the label and the fetched result of `bundle.run`."""
+    batches = iter(batches)
+    opening = list(itertools.islice(batches, 2))
+    in_threads = len(opening) > 1 and can_overlap(bundle)
 
     def run(batch: Any) -> Any:
         return bundle.run(function, batch, *arguments, **options)
 
-    def start(batch: Any) -> Callable[[], Any]:
-        if len(opening) > 1 and can_overlap(bundle):
-            return pool.submit(lambda: sharding.fetch(run(batch))).result
-        return functools.partial(sharding.fetch, run(batch))
-
-    batches = iter(batches)
-    opening = list(itertools.islice(batches, 2))
-    starting = ((label, start(batch)) for label, batch in itertools.chain(opening, batches))
     with _pool(bundle) as pool:
+
+        def start(batch: Any) -> Callable[[], Any]:
+            if in_threads:
+                return pool.submit(lambda: sharding.fetch(run(batch))).result
+            return functools.partial(sharding.fetch, run(batch))
+
+        starting = ((label, start(batch)) for label, batch in itertools.chain(opening, batches))
         started = collections.deque(itertools.islice(starting, AHEAD))
         while started:
             started.extend(itertools.islice(starting, 1))

@@ -84,8 +84,7 @@ class Writer:
             np.float32(options.top_p),
             np.float32(options.repetition_penalty),
         )
-        pace = STEPS_BETWEEN_STOP_CHECKS if options.stops else self._context
-        pace = _streaming_pace(self._bundle) if streaming else pace
+        pace = self._pace(options, streaming)
         keys = np.zeros((self._rows, 2), np.uint32)
         keys[: len(drafts)] = [d.key(sources[n] if sources else ()) for n, d in enumerate(drafts)]
 
@@ -109,6 +108,14 @@ class Writer:
                 draft.add(tokens[row, lengths[row] : ends[row]].tolist())
             yield
 
+    def _pace(self, options: Options, streaming: bool) -> int:
+        """The most tokens in one call. A stream takes several where the wait is not felt."""
+        if not streaming:
+            return STEPS_BETWEEN_STOP_CHECKS if options.stops else self._context
+        if sharding.platform() != "cpu":
+            return 4
+        return max(1, min(WEIGHTS_BETWEEN_PIECES // count(self._bundle.params), 4))
+
     def _slots_for(self, drafts: Sequence[Draft]) -> int:
         needed = max(len(d.window) + min(d.wanted, HEADROOM) for d in drafts if d.wanted)
         return min(round_up(needed, 8 * self._shortest), self._context)
@@ -127,12 +134,6 @@ class Writer:
         """The state, for a call that consumes it. If that is interrupted, none is left behind."""
         state, self._state = self._state, None
         return state
-
-
-def _streaming_pace(bundle: Bundle) -> int:
-    """Tokens in one call: more than one where a call's own cost is felt, and the wait is not."""
-    fitting = WEIGHTS_BETWEEN_PIECES // count(bundle.params)
-    return max(1, min(fitting, 4)) if sharding.platform() == "cpu" else 4
 
 
 def _laid_out(state: Any, slots: int | None = None) -> Any:
